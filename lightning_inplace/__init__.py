@@ -1,0 +1,31 @@
+"""Names the line behind PyTorch's in-place autograd error, and patches it on request."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_inplace.callback.guard import InplaceGuard
+    from lightning_inplace.errors import InplaceError, InplaceWarning
+    from lightning_inplace.report import Report
+    from lightning_inplace.tracker import track
+
+__all__ = ["InplaceError", "InplaceGuard", "InplaceWarning", "Report", "track"]
+
+# Loaded on first use: TensorBoard and every Trainer import this package through entry points.
+_HOMES = {
+    "InplaceError": "errors",
+    "InplaceGuard": "callback.guard",
+    "InplaceWarning": "errors",
+    "Report": "report",
+    "track": "tracker",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Measures memory and time for each layer. Needs torch only."""

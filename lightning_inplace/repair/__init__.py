@@ -1,0 +1,1 @@
+"""Patches, snapshots and the source diff. Needs torch only."""

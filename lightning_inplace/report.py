@@ -1,0 +1,232 @@
+"""The plain data that every part of the package speaks, and its JSON form. Nothing here holds a tensor."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from enum import StrEnum
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+FORMAT_VERSION = 1
+
+
+class Kind(StrEnum):
+    """What sort of write is at fault. Later releases may add values, so `Conflict.kind` is a plain string."""
+
+    INPLACE_FLAG = "inplace_flag"
+    AUGMENTED_ASSIGNMENT = "augmented_assignment"
+    UNDERSCORE_METHOD = "underscore_method"
+    SLICE_ASSIGNMENT = "slice_assignment"
+    OUT_ARGUMENT = "out_argument"
+    OPAQUE_CALL = "opaque_call"
+    SIBLING_VIEW = "sibling_view"
+    SHAPE_ONLY = "shape_only"
+    BATCH = "batch"
+    BUFFER = "buffer"
+    PARAMETER = "parameter"
+    OPTIMIZER_STEP = "optimizer_step"
+    KEPT_GRAPH = "kept_graph"
+    UNCOUNTED_WRITE = "uncounted_write"
+    LOST_WRITE = "lost_write"
+    LEAF = "leaf"
+    PROTECTED_VIEW = "protected_view"
+    BACKWARD_HOOK = "backward_hook"
+    OVERLAP = "overlap"
+    UNSEEN = "unseen"
+
+
+class Action(StrEnum):
+    """What a patch does. Later releases may add values, so `Patch.action` is a plain string."""
+
+    SWITCH_FLAG = "switch_flag"
+    SWITCH_ARGUMENT = "switch_argument"
+    COPY_SAVED = "copy_saved"
+    COPY_BATCH = "copy_batch"
+
+
+class Status(StrEnum):
+    """How the run stands."""
+
+    OK = "ok"
+    WARNED = "warned"
+    REPAIRED = "repaired"
+    FAILED = "failed"
+
+
+@dataclass
+class Frame:
+    """One line of a stack. `source[start:end]` is the part of it that was running."""
+
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+    start: int = 0
+    end: int = 0
+    installed: bool = False
+
+
+@dataclass
+class Site:
+    """Where an operation ran. `stack` leaves out torch, Lightning, the standard library and this package."""
+
+    file: str
+    line: int
+    module: str = ""
+    op: str = ""
+    stack: list[Frame] = field(default_factory=list)
+    module_class: str = ""
+    built: Frame | None = None
+
+    @property
+    def frames(self) -> list[Frame]:
+        """The lines worth showing: the site's own and, if that is in an installed package, the user's nearest."""
+        if not self.stack:
+            return [Frame(self.file, self.line)]
+        own = [frame for frame in self.stack if not frame.installed]
+        return self.stack[-1:] + (own[-1:] if self.stack[-1].installed else [])
+
+
+@dataclass
+class SavedTensor:
+    """The tensor that backward needed. `role` is what it was to the saving operation, such as "its output"."""
+
+    dtype: str
+    shape: list[int]
+    role: str
+    saved_version: int
+    current_version: int
+    needed_by: str = ""
+
+
+@dataclass
+class Conflict:
+    """One pair of write site and save site. `count` is how many saved tensors (or lost writes) it stands for."""
+
+    kind: str
+    write: Site
+    save: Site | None
+    silent: bool = False
+    patchable: bool = False
+    advice: str = ""
+    count: int = 1
+    possible: bool = False
+    write_seen: bool = True
+    tensor: SavedTensor | None = None
+    overwritten_bytes: int = 0
+    when: str = ""
+    ranks: list[int] = field(default_factory=list)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for conflicts that name the same two sites."""
+        return tuple(site and (site.file, site.line, site.module, site.op) for site in (self.write, self.save))
+
+
+@dataclass
+class Patch:
+    """A repair in force. `extra_bytes` is the measured growth in memory kept for backward, per batch."""
+
+    site: Site
+    action: str
+    extra_bytes: int = 0
+    description: str = ""
+
+
+@dataclass
+class Layer:
+    """One module's figures per batch, children included. The `own_` figures leave the children out."""
+
+    name: str
+    calls: int = 0
+    forward_ms: float = 0.0
+    backward_ms: float = 0.0
+    output_bytes: int = 0
+    saved_bytes: int = 0
+    parameter_bytes: int = 0
+    module_class: str = ""
+    own_forward_ms: float = 0.0
+    own_backward_ms: float = 0.0
+    own_saved_bytes: int = 0
+    allocated_bytes: int | None = None
+
+
+@dataclass
+class AuditEntry:
+    """One in-place site that touched the graph. `kept` says that the spared bytes would have lived until backward."""
+
+    site: Site
+    safe: bool
+    spared_bytes: int = 0
+    kept: bool = False
+    reason: str = ""
+
+
+@dataclass
+class Report:
+    """Everything that a run found and measured."""
+
+    conflicts: list[Conflict] = field(default_factory=list)
+    patches: list[Patch] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    audit: list[AuditEntry] = field(default_factory=list)
+    status: str = Status.OK.value
+    tracked_batches: int = 0
+    whole_step: Layer | None = None
+    peak_allocated_bytes: int | None = None
+    diff: str = ""
+    notes: list[str] = field(default_factory=list)
+    format_version: int = FORMAT_VERSION
+
+    def __str__(self) -> str:
+        from lightning_inplace.output.summary import summarize
+
+        return summarize(self)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Report":
+        """Raises ValueError for anything but a report in a format that this release knows."""
+        data = json.loads(text)
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if not isinstance(version, int):
+            raise ValueError("it has no format_version, so it is not a lightning-inplace report")
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"it has format version {version}, and this release reads up to {FORMAT_VERSION}: "
+                "upgrade lightning-inplace"
+            )
+        try:
+            report: Report = from_plain(cls, data)
+        except (AttributeError, TypeError) as error:
+            raise ValueError(f"its fields are damaged ({error})") from error
+        return report
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Reads a `report.json`, given the file or its folder, local or at an fsspec URL."""
+        import fsspec
+
+        filesystem, location = fsspec.url_to_fs(os.fspath(path))
+        if filesystem.isdir(location):
+            location += "/report.json"
+        try:
+            return cls.from_json(filesystem.cat_file(location))
+        except ValueError as error:
+            raise ValueError(f"cannot read {location}: {error}") from error
+
+
+def from_plain(annotation: Any, value: Any) -> Any:
+    """The inverse of `dataclasses.asdict`. Unknown fields are skipped, so adding one needs no new format version."""
+    if value is None:
+        return None
+    if get_origin(annotation) is UnionType:
+        return from_plain(get_args(annotation)[0], value)
+    if get_origin(annotation) is list:
+        return [from_plain(get_args(annotation)[0], item) for item in value]
+    if isinstance(annotation, type) and is_dataclass(annotation):
+        types = {each.name: each.type for each in fields(annotation)}
+        return annotation(**{name: from_plain(types[name], item) for name, item in value.items() if name in types})
+    return value

@@ -1,0 +1,1 @@
+"""Sees saves and writes, and records them. Needs torch only."""
