@@ -1,0 +1,128 @@
+"""Writes a run's report and figures as TensorBoard events."""
+
+import re
+import time
+import zlib
+from collections.abc import Callable
+from typing import Protocol
+
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR, Summary
+from tensorboard.compat.proto.types_pb2 import DT_STRING
+
+from lightning_inplace.output import tables
+from lightning_inplace.output.event_file import EventFile
+from lightning_inplace.output.message import describe
+from lightning_inplace.output.tags import ANNOUNCEMENT_TAG, PLUGIN_NAME, REPORT_TAG
+from lightning_inplace.output.text import printable
+from lightning_inplace.report import Layer, Report
+
+_MOST_CHARTED_LAYERS = 16
+_CHARTED_FIGURES = ("forward_ms", "backward_ms", "saved_bytes", "output_bytes", "allocated_bytes")
+_MOST_TEXT_ITEMS = 200
+
+
+class FileWriter(Protocol):
+    """The part of `torch.utils.tensorboard.FileWriter` that is used."""
+
+    def add_summary(self, summary: Summary, global_step: int, walltime: float) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class EventLog:
+    """Writes to the file writer that `sink` returns, or else to a file of its own in `logdir`.
+
+    TensorBoard may follow only the last event file in a folder, so a folder that has a writer must not get a second.
+    """
+
+    def __init__(self, logdir: str, sink: Callable[[], FileWriter] | None = None) -> None:
+        self._writer: Callable[[], FileWriter]
+        self._own_file: EventFile | None = None
+        if sink is None:
+            self._own_file = own_file = EventFile(logdir)
+            self._writer = lambda: own_file
+        else:
+            self._writer = sink
+        self._charts: dict[str, list[tuple[str, str]]] = {}
+        self._texts: dict[str, str] = {}
+        self._announced = False
+
+    def write_report(self, report: Report, step: int) -> None:
+        """Writes and flushes the report for the In-place tab, and the sections that changed for the Text tab."""
+        texts = {tag: _fenced(text or "None.") for tag, text in _sections(report).items() if text or tag in self._texts}
+        summary = Summary()
+        _add_bytes(summary, REPORT_TAG, PLUGIN_NAME, zlib.compress(report.to_json().encode()))
+        for tag, text in texts.items():
+            if text != self._texts.get(tag):
+                _add_bytes(summary, tag, "text", text.encode(errors="backslashreplace"))
+        writer, now = self._writer(), time.time()
+        self._announce(writer, step, now)
+        writer.add_summary(summary, step, now)
+        writer.flush()
+        self._texts = texts
+
+    def write_layers(self, layers: list[Layer], step: int) -> None:
+        """Charts one batch's figures, for the layers that were heaviest in the first."""
+        if not layers:
+            return
+        self._charts = self._charts or _choose_charts(layers)
+        summary = Summary()
+        add = summary.value.add
+        for layer in layers:
+            for figure, tag in self._charts.get(layer.name, ()):
+                if (value := getattr(layer, figure)) is not None:
+                    add(tag=tag, simple_value=value)
+        writer, now = self._writer(), time.time()
+        if not self._announced:
+            self._announce(writer, step, now)
+        writer.add_summary(summary, step, now)
+
+    def close(self) -> None:
+        """Leaves a sink alone: its owner flushes it, and asking for it now could open a new file."""
+        if self._own_file:
+            self._own_file.flush()
+
+    def _announce(self, writer: FileWriter, step: int, now: float) -> None:
+        summary = Summary()
+        _add_bytes(summary, ANNOUNCEMENT_TAG, PLUGIN_NAME, b"")
+        writer.add_summary(summary, step, now)
+        self._announced = True
+
+
+def _choose_charts(layers: list[Layer]) -> dict[str, list[tuple[str, str]]]:
+    """Each charted layer's figures and their tags. The root is always among them."""
+    children = tables.heaviest([layer for layer in layers if layer.name], _MOST_CHARTED_LAYERS - 1)
+    return {
+        name: [(figure, f"inplace/{figure}/{printable(name or tables.ROOT_LABEL)}") for figure in _CHARTED_FIGURES]
+        for name in ["", *(layer.name for layer in children)]
+    }
+
+
+def _sections(report: Report) -> dict[str, str]:
+    patches = tables.patch_lines(report.patches, _MOST_TEXT_ITEMS)
+    diagnosis = [f"In-place report: {tables.outcome(report)}", describe(report.conflicts) if report.conflicts else ""]
+    return {
+        "inplace/diagnosis": _paragraphs(*diagnosis),
+        "inplace/patches": _paragraphs("\n".join(patches), report.diff),
+        "inplace/layers": "\n".join(tables.layer_table(report, _MOST_TEXT_ITEMS) if report.layers else []),
+        "inplace/audit": "\n".join(tables.audit_lines(report.audit, _MOST_TEXT_ITEMS)),
+        "inplace/notes": _paragraphs(*report.notes),
+    }
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _fenced(text: str) -> str:
+    """The Text tab renders Markdown, and nothing inside can close a fence that is longer than any of its own."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text.rstrip()}\n{fence}"
+
+
+def _add_bytes(summary: Summary, tag: str, plugin_name: str, content: bytes) -> None:
+    summary.value.add(
+        tag=tag,
+        metadata={"plugin_data": {"plugin_name": plugin_name}, "data_class": DATA_CLASS_TENSOR},
+        tensor={"dtype": DT_STRING, "string_val": [content]},
+    )

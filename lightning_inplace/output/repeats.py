@@ -1,0 +1,59 @@
+"""Folds the patches and audit entries that differ only in their modules' names."""
+
+from dataclasses import dataclass
+
+from lightning_inplace.output.findings import line_of
+from lightning_inplace.output.text import fold_names
+from lightning_inplace.report import AuditEntry, Patch
+
+
+@dataclass
+class PatchGroup:
+    """Patches of one action on one line. `first` stands for them all."""
+
+    first: Patch
+    count: int
+    modules: str
+    extra_bytes: int
+
+
+@dataclass
+class AuditGroup:
+    """Audit entries with one verdict on one line. `first` stands for them all."""
+
+    first: AuditEntry
+    count: int
+    modules: str
+    spared_bytes: int
+
+
+def fold_patches(patches: list[Patch]) -> list[PatchGroup]:
+    groups: dict[tuple[object, ...], list[Patch]] = {}
+    for patch in patches:
+        groups.setdefault((line_of(patch.site), patch.action), []).append(patch)
+    return [
+        PatchGroup(
+            first=group[0],
+            count=len(group),
+            modules=fold_names(patch.site.module for patch in group),
+            extra_bytes=sum(patch.extra_bytes for patch in group),
+        )
+        for group in groups.values()
+    ]
+
+
+def fold_audit(audit: list[AuditEntry]) -> list[AuditGroup]:
+    """The unsafe come first, then those that lower the peak most, so that a list cut short keeps what matters."""
+    groups: dict[tuple[object, ...], list[AuditEntry]] = {}
+    for entry in audit:
+        groups.setdefault((line_of(entry.site), entry.safe, entry.kept, entry.reason), []).append(entry)
+    folded = [
+        AuditGroup(
+            first=group[0],
+            count=len(group),
+            modules=fold_names(entry.site.module for entry in group),
+            spared_bytes=sum(entry.spared_bytes for entry in group),
+        )
+        for group in groups.values()
+    ]
+    return sorted(folded, key=lambda group: (group.first.safe, not group.first.kept, -group.spared_bytes))

@@ -1,0 +1,56 @@
+"""What `print(report)` shows. Its length does not grow with the model."""
+
+from lightning_inplace.output import tables
+from lightning_inplace.output.findings import Finding, fold
+from lightning_inplace.output.text import plural, printable, size
+from lightning_inplace.report import Report
+
+_MOST_ITEMS = 5
+_MOST_LAYERS = 8
+_MOST_AUDIT_ITEMS = 8
+
+
+def summarize(report: Report) -> str:
+    findings = fold(report.conflicts)
+    finding_lines = [line for finding in findings[:_MOST_ITEMS] for line in _finding_lines(finding)]
+    note_lines = [printable(line) for note in report.notes[:_MOST_ITEMS] for line in note.split("\n")]
+    safe = sum(entry.safe for entry in report.audit)
+    sections = {
+        "Findings": finding_lines + tables.left_out(findings, _MOST_ITEMS, "more finding"),
+        "Patches": tables.patch_lines(report.patches, _MOST_ITEMS),
+        f"Heaviest layers (of {len(report.layers):,}; per batch, children left out)": _layer_lines(report),
+        f"In-place audit ({safe:,} of {len(report.audit):,} safe in the steps seen)": tables.audit_lines(
+            report.audit, _MOST_AUDIT_ITEMS
+        ),
+        "Notes": note_lines + tables.left_out(report.notes, _MOST_ITEMS, "more note"),
+    }
+    tracked = f" ({plural(report.tracked_batches, 'batch')} tracked)" if report.tracked_batches else ""
+    blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
+    return "\n\n".join([f"In-place report: {tables.outcome(report)}{tracked}", *blocks])
+
+
+def _finding_lines(finding: Finding) -> list[str]:
+    conflict = finding.first
+    remarks = [
+        conflict.when,
+        plural(finding.count, "time") if finding.count > 1 else "",
+        "possible" if conflict.possible else "",
+        "PyTorch lets it through" if conflict.silent else "",
+        f"ranks: {', '.join(map(str, finding.ranks))}" if finding.ranks else "",
+    ]
+    remark = "; ".join(filter(None, remarks))
+    lines = [printable(finding.headline + (f" ({remark})" if remark else ""))]
+    if conflict.save:
+        lines.append(f"  saved    {tables.place(conflict.save, finding.save_modules)}")
+    unseen = "" if conflict.write_seen else "unseen; the nearest known line is "
+    lines.append(f"  written  {unseen}{tables.place(conflict.write, finding.write_modules)}")
+    if conflict.advice:
+        lines.append("  fix      " + printable(conflict.advice.split("\n")[0]))
+    return lines
+
+
+def _layer_lines(report: Report) -> list[str]:
+    if not report.layers:
+        return []
+    peak = report.peak_allocated_bytes
+    return tables.heaviest_table(report, _MOST_LAYERS) + ([] if peak is None else [f"allocator peak: {size(peak)}"])

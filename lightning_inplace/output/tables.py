@@ -1,0 +1,106 @@
+"""The report's sections as lines of plain text, for `print(report)` and TensorBoard's Text tab."""
+
+from collections.abc import Sequence
+
+from lightning_inplace.output.repeats import fold_audit, fold_patches
+from lightning_inplace.output.text import plural, printable, short_path, size
+from lightning_inplace.report import AuditEntry, Layer, Patch, Report, Site, Status
+
+ROOT_LABEL = "(root)"
+_WIDEST_NAME = 48
+
+
+def outcome(report: Report) -> str:
+    """How the run stands, in one phrase."""
+    conflicts = plural(len(report.conflicts), "conflict")
+    if report.status == Status.FAILED:
+        return f"failed with {conflicts}"
+    if report.status == Status.REPAIRED:
+        return f"repaired {conflicts} with {plural(len(report.patches), 'patch')}"
+    if report.status == Status.WARNED:
+        return f"{conflicts} that PyTorch lets through"
+    if report.conflicts:
+        return conflicts
+    return "no conflicts found" if report.tracked_batches else "nothing tracked yet"
+
+
+def place(site: Site, modules: str) -> str:
+    """`model.py:29  layers.{0,1}.act (ReLU)`. `modules` names every module that the site stands for."""
+    owner = f"{modules} ({site.module_class})" if modules and site.module_class else modules or site.module_class
+    return printable(f"{short_path(site.file)}:{site.line}  {owner}".rstrip())
+
+
+def heaviest(layers: list[Layer], most: int) -> list[Layer]:
+    """Ranks by share of the time plus share of the memory. Own figures count, or containers would fill the list."""
+    total_ms = sum(layer.own_forward_ms + layer.own_backward_ms for layer in layers) or 1
+    total_bytes = sum(layer.own_saved_bytes for layer in layers) or 1
+
+    def weight(layer: Layer) -> float:
+        return (layer.own_forward_ms + layer.own_backward_ms) / total_ms + layer.own_saved_bytes / total_bytes
+
+    return sorted(layers, key=weight, reverse=True)[:most]
+
+
+def layer_table(report: Report, most: int) -> list[str]:
+    """The heaviest layers in the model's order, each with its children included."""
+    shown = {layer.name for layer in heaviest(report.layers, most)}
+    rows = [["layer", "class", "calls", "forward ms", "backward ms", "kept", "output", "parameters"]]
+    for layer in report.layers:
+        if layer.name in shown:
+            times = _times(layer.forward_ms, layer.backward_ms)
+            sizes = map(size, (layer.saved_bytes, layer.output_bytes, layer.parameter_bytes))
+            rows.append([*_names(layer), f"{layer.calls:,}", *times, *sizes])
+    return _align(rows) + left_out(report.layers, most, "lighter layer")
+
+
+def heaviest_table(report: Report, most: int) -> list[str]:
+    """The heaviest layers first, each with its children left out, and the total."""
+    rows = [["layer", "class", "forward ms", "backward ms", "kept"]]
+    for layer in heaviest(report.layers, most):
+        rows.append([*_names(layer), *_times(layer.own_forward_ms, layer.own_backward_ms), size(layer.own_saved_bytes)])
+    if total := report.whole_step:
+        rows.append(["whole step", "", *_times(total.forward_ms, total.backward_ms), size(total.saved_bytes)])
+    return _align(rows)
+
+
+def patch_lines(patches: list[Patch], most: int) -> list[str]:
+    groups = fold_patches(patches)
+    lines = []
+    for group in groups[:most]:
+        patch = group.first
+        cost = f"keeps {size(group.extra_bytes)} more" if group.extra_bytes > 0 else "keeps no more memory"
+        lines += [place(patch.site, group.modules), f"  {printable(patch.description or patch.action)} ({cost})"]
+    return lines + left_out(groups, most, "more line")
+
+
+def audit_lines(audit: list[AuditEntry], most: int) -> list[str]:
+    groups = fold_audit(audit)
+    lines = []
+    for group in groups[:most]:
+        entry = group.first
+        fate = "kept until backward" if entry.kept else "freed at once"
+        spares = f"spares {size(group.spared_bytes)} that would be {fate}" if group.spared_bytes else "spares nothing"
+        lines.append(f"{'safe' if entry.safe else 'UNSAFE':6}  {place(entry.site, group.modules)}")
+        lines.append(f"{'':6}  " + printable("; ".join(filter(None, [entry.reason, spares]))))
+    return lines + left_out(groups, most, "more line")
+
+
+def left_out(items: Sequence[object], most: int, noun: str) -> list[str]:
+    return [f"... and {plural(len(items) - most, noun)}"] if len(items) > most else []
+
+
+def _names(layer: Layer) -> list[str]:
+    # The end of a long path is the part that tells it from its neighbours.
+    names = printable(layer.name or ROOT_LABEL), printable(layer.module_class)
+    return [name if len(name) <= _WIDEST_NAME else "..." + name[3 - _WIDEST_NAME :] for name in names]
+
+
+def _times(*milliseconds: float) -> list[str]:
+    return [f"{each:,.3f}" for each in milliseconds]
+
+
+def _align(rows: list[list[str]]) -> list[str]:
+    """The name and the class go to the left, and the figures to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.ljust] * 2 + [str.rjust] * (len(widths) - 2)
+    return ["  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows]
