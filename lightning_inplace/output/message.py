@@ -1,0 +1,140 @@
+"""The text of errors, warnings and patch notices."""
+
+import textwrap
+import unicodedata
+from collections.abc import Iterable
+
+from lightning_inplace.output.findings import Finding, fold, line_of
+from lightning_inplace.output.text import fold_names, plural, printable, short_path, size
+from lightning_inplace.report import Conflict, Frame, Kind, Patch, Site
+
+_WIDTH = 116
+_MARGIN = " " * 11
+_MOST_IN_FULL = 4
+_MOST_IN_BRIEF = 12
+
+
+def error_text(conflicts: list[Conflict], torch_message: str, notes: Iterable[str] = (), safe_sites: int = 0) -> str:
+    closing = []
+    if safe_sites:
+        were = "was" if safe_sites == 1 else "were"
+        closing += _labelled("leave", f"{plural(safe_sites, 'other in-place use')} {were} safe in this step")
+    for note in notes:
+        closing += _labelled("note", note)
+    parts = [describe(conflicts), "\n".join(closing), f"In PyTorch's words: {torch_message}"]
+    return "\n\n".join(filter(None, parts))
+
+
+def describe(conflicts: list[Conflict]) -> str:
+    """A headline, then each finding with its two source lines and its advice."""
+    findings = sorted(fold(conflicts), key=lambda finding: finding.first.possible)
+    if len(findings) == 1:
+        return "\n".join([_title(findings[0]), "", *_body(findings[0])])
+    lines = [f"{len(findings)} in-place faults"]
+    for number, finding in enumerate(findings[:_MOST_IN_FULL], 1):
+        lines += ["", f"{number}. {_title(finding)}", "", *_body(finding)]
+    if rest := findings[_MOST_IN_FULL:]:
+        lines += ["", f"And {len(rest)} more, which the report has in full:"]
+        for finding in rest[:_MOST_IN_BRIEF]:
+            saved = f", saved {place(finding.first.save)}" if finding.first.save else ""
+            lines.append(f"  written {place(finding.first.write)}{saved}")
+    return "\n".join(lines)
+
+
+def patch_text(patches: list[Patch]) -> str:
+    groups: dict[object, list[Patch]] = {}
+    for patch in patches:
+        groups.setdefault((patch.description, line_of(patch.site)), []).append(patch)
+    lines = []
+    for group in groups.values():
+        site, extra = group[0].site, sum(patch.extra_bytes for patch in group)
+        lines.append(f"  patched  {_heading(site, fold_names(patch.site.module for patch in group))}")
+        lines += _labelled("", f"{group[0].description} (keeps {size(extra)} more for backward)")
+    return "\n".join(lines)
+
+
+def place(where: Site | Frame) -> str:
+    return printable(f"{short_path(where.file)}:{where.line}")
+
+
+def _title(finding: Finding) -> str:
+    context = [finding.first.when] if finding.first.when else []
+    if ranks := finding.ranks:
+        context.append(f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}")
+    if finding.count > len(finding.conflicts):
+        context.append(f"{finding.count:,} times")
+    title = finding.headline + (", and PyTorch does not notice" if finding.first.silent else "")
+    return ("possible: " if finding.first.possible else "") + title + (f" ({', '.join(context)})" if context else "")
+
+
+def _body(finding: Finding) -> list[str]:
+    conflict, tensor = finding.first, finding.first.tensor
+    lines = []
+    if conflict.save and tensor:
+        remark = f"keeps {tensor.role}, {tensor.dtype}{tensor.shape}, for backward"
+        lines += _excerpt("saved", conflict.save, finding.save_modules, remark)
+    label = "written" if conflict.write_seen else "unseen"
+    lines += _excerpt(label, conflict.write, finding.write_modules, _write_remark(conflict))
+    lines.append("")
+    if conflict.possible:
+        lines += _labelled("note", "backward stopped before it came to this tensor, and might never read it")
+    lines += _labelled("fix", conflict.advice)
+    if conflict.patchable and conflict.kind != Kind.UNSEEN:
+        cost = f" (keeps up to {size(finding.overwritten_bytes)} more)" if finding.overwritten_bytes else ""
+        lines += _labelled("or", f"let InplaceGuard(fix=True) patch it{cost}")
+    return lines
+
+
+def _write_remark(conflict: Conflict) -> str:
+    tensor = conflict.tensor
+    if not conflict.write_seen:
+        return "the write itself was not seen; this is the nearest known line"
+    if conflict.kind == Kind.LOST_WRITE:
+        return "writes to a temporary copy, which is then thrown away"
+    if tensor is None:
+        return "PyTorch refuses this write"
+    if tensor.current_version == tensor.saved_version:
+        return "changes its values, with no check to catch it"
+    verb = {Kind.SHAPE_ONLY: "reshapes it", Kind.SIBLING_VIEW: "writes next to it"}.get(conflict.kind, "overwrites it")
+    return f"{verb}: version {tensor.saved_version} -> {tensor.current_version} (a version counts writes)"
+
+
+def _heading(site: Site, modules: str) -> str:
+    owner = f"{modules} ({site.module_class})" if modules and site.module_class else modules or site.module_class
+    return f"{place(site)}  {printable(owner)}".rstrip()
+
+
+def _excerpt(label: str, site: Site, modules: str, remark: str) -> list[str]:
+    own, *callers = site.frames
+    lines = [f"  {label:<8} {_heading(site, modules)}", *_underlined(own, remark)]
+    for caller in callers:
+        lines += [f"    called from {place(caller)}", *_underlined(caller, "")]
+    if site.built:
+        lines += [f"    built at {place(site.built)}", *_underlined(site.built, "")]
+    return lines
+
+
+def _underlined(frame: Frame, remark: str) -> list[str]:
+    indent = " " * 6
+    if not frame.source.strip():
+        return [f"{indent}(no source) {remark}".rstrip()]
+    pieces = frame.source[: frame.start].lstrip(), frame.source[frame.start : frame.end], frame.source[frame.end :]
+    before, marked, after = (printable(piece.replace("\t", " ")) for piece in pieces)
+    carets = indent + " " * _columns(before) + "^" * max(_columns(marked), 1)
+    fits = len(carets) + len(remark) < _WIDTH or not remark
+    remarks = [f"{carets} {remark}".rstrip()] if fits else [carets, indent + remark]
+    return [(indent + before + marked + after).rstrip(), *remarks]
+
+
+def _columns(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else not unicodedata.combining(char) for char in text)
+
+
+def _labelled(label: str, text: str) -> list[str]:
+    room = _WIDTH - len(_MARGIN)
+    first, *rest = [
+        line
+        for paragraph in text.splitlines()
+        for line in textwrap.wrap(printable(paragraph), room, break_long_words=False, break_on_hyphens=False)
+    ] or [""]
+    return [f"  {label:<8} {first}", *(_MARGIN + line for line in rest)]
