@@ -1,0 +1,1 @@
+"""TensorBoard's In-place tab. Does not import torch."""

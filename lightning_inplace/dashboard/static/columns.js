@@ -1,0 +1,37 @@
+// The layer table's figures, and how a cell draws one.
+
+import { h } from "./dom.js";
+import { duration, number, size } from "./format.js";
+
+// A figure with a `bar` also has an `own_` twin that leaves the children out.
+const COLUMNS = [
+  { key: "calls", title: "Calls", format: number },
+  { key: "forward_ms", title: "Forward", format: duration, bar: "time" },
+  { key: "backward_ms", title: "Backward", format: duration, bar: "time" },
+  { key: "saved_bytes", title: "Kept for backward", format: size, bar: "memory" },
+  { key: "output_bytes", title: "Output", format: size },
+  { key: "parameter_bytes", title: "Parameters", format: size },
+  { key: "allocated_bytes", title: "Allocated", format: size },
+];
+
+export function figure(layer, key, ownOnly) {
+  return (ownOnly ? layer[`own_${key}`] : null) ?? layer[key] ?? 0;
+}
+
+// The columns that these layers have figures for, each with the value that fills its bar.
+export function columnsFor(layers, ownOnly) {
+  return COLUMNS.filter(({ key }) => layers.some((layer) => layer[key] != null)).map((column) => ({
+    ...column,
+    most: layers.reduce((most, layer) => Math.max(most, figure(layer, column.key, ownOnly)), 0),
+  }));
+}
+
+export function cell(layer, { key, format, bar, most }, ownOnly) {
+  const value = figure(layer, key, ownOnly);
+  const text = h(value ? "span" : "span.muted", {}, value ? format(value) : "–");
+  if (!bar) return h("td", {}, text);
+  const own = figure(layer, key, true);
+  const part = (name, amount) => amount > 0 && h(`i.${name}`, { style: `width: ${(100 * amount) / most}%` });
+  const track = h(`span.bar.${bar}`, { "aria-hidden": "true" }, part("own", own), part("children", value - own));
+  return h("td", { title: `${format(own)} of its own` }, h("div.measure", {}, text, track));
+}

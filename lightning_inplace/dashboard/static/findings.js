@@ -1,0 +1,89 @@
+// One card for each finding: the tensor's story, both excerpts, the advice and the diff.
+
+import { badge, h, heading } from "./dom.js";
+import { plural, sentence } from "./format.js";
+import { diff, excerpt, owner } from "./source.js";
+
+// More open cards than this would push the rest of the page out of reach.
+const MOST_OPEN = 3;
+
+export function findings(list) {
+  return list.length && [heading("Findings"), list.map((finding, index) => card(finding, index < MOST_OPEN))];
+}
+
+function card(finding, open) {
+  const { save, write, stacks, hunks, advice } = finding;
+  const title = [h("h3", {}, sentence(finding.headline)), badges(finding)];
+  const lines = h(
+    "div.sites",
+    {},
+    save && site("saved", "Saved", save),
+    site("written", finding.write_seen ? "Written" : "Nearest known line", write),
+  );
+  const fix = (advice || hunks.length) && h("div.fix", {}, h("h4.good", {}, "Fix"), h("div", {}, h("p", {}, advice), diff(hunks)));
+  return h(
+    "details.finding.panel",
+    { open },
+    h("summary", {}, title, h("span.muted.when", {}, finding.when)),
+    h("div.body", {}, (save || finding.tensor) && story(finding), lines, fix, callStacks(stacks)),
+  );
+}
+
+function badges({ kind, count, silent, possible, patchable, write_seen: writeSeen, ranks }) {
+  return [
+    badge(kind.replaceAll("_", " ")),
+    count > 1 && badge(plural(count, "time")),
+    ranks.length && badge(`${ranks.length > 1 ? "ranks" : "rank"} ${ranks.join(", ")}`),
+    silent && badge("silent", "warning", "PyTorch raises no error for this"),
+    possible && badge("possible", "warning", "It is not known whether backward reads this tensor"),
+    !writeSeen && badge("write not seen", "warning"),
+    patchable && badge("patchable", "good", "InplaceGuard(fix=True) can repair this"),
+  ];
+}
+
+function story({ save, write, tensor, silent, possible, write_seen: writeSeen }) {
+  const [saved, current] = [tensor?.saved_version, tensor?.current_version];
+  const counted = saved !== current;
+  const what = tensor ? [`${tensor.role || "a tensor"}, `, h("code", {}, `${tensor.dtype}[${tensor.shape.join(", ")}]`)] : "a tensor";
+  const reader = tensor?.needed_by ? h("code", {}, tensor.needed_by) : "Backward";
+  return h(
+    "ol.story",
+    { "aria-label": "What happened to the tensor" },
+    stage("saved", "Saved", tensor && `version ${saved}`, [save ? actor(save) : "An unseen line", " keeps ", what]),
+    stage("written", "Written", tensor && (counted ? `version ${saved} → ${current}` : "not counted"), [
+      writeSeen ? [actor(write), " writes to it in place"] : "Something that was not seen writes to it",
+    ]),
+    stage("needed", "Needed", tensor && counted && `wants ${saved}, finds ${current}`, [
+      reader,
+      possible ? " may read it" : " reads it",
+      silent ? ", and PyTorch does not notice" : possible ? "" : ", so PyTorch raises",
+    ]),
+  );
+}
+
+function stage(tone, title, version, text) {
+  const counter = version && h("span.version", { title: "A tensor's version counts the writes to it" }, version);
+  return h(`li.${tone}`, {}, h("div", {}, h("strong", {}, title), counter), h("p", {}, text));
+}
+
+function actor(site) {
+  return h("code", {}, site.op || site.module_class || "This line");
+}
+
+function site(tone, title, site) {
+  const excerpts = site.frames.map((frame, index) => excerpt(frame, index > 0 && "called from"));
+  const built = site.built && h("div.built", {}, excerpt(site.built, "built at"));
+  return h(`div.site.${tone}`, {}, h("h4", {}, title), h("div", {}, owner(site), excerpts, built));
+}
+
+function callStacks(stacks) {
+  const lists = Object.entries(stacks).map(([name, frames]) =>
+    h(
+      `div.site.${name === "save" ? "saved" : "written"}`,
+      {},
+      h("h4", {}, sentence(name)),
+      h("div", {}, frames.map((frame) => excerpt(frame, frame.function))),
+    ),
+  );
+  return lists.length && h("details.stacks", {}, h("summary", {}, "Call stacks, outermost first"), lists);
+}

@@ -1,0 +1,31 @@
+// The patches in force, and the source diff that makes them permanent.
+
+import { h, heading, table } from "./dom.js";
+import { size } from "./format.js";
+import { diff, owner, place } from "./source.js";
+
+export function patches({ patches: list, diff: text, hunks, findings }) {
+  const rows = list.map(({ site, description, extra_bytes: extra }) =>
+    h(
+      "tr",
+      {},
+      h("td", {}, owner(site), h("div", {}, place(site.frames[0]))),
+      h("td", {}, description),
+      h("td", {}, extra > 0 ? `+${size(extra)}` : size(extra)),
+    ),
+  );
+  const onCards = new Set(findings.flatMap((finding) => finding.hunks.map(identity)));
+  const open = !hunks.every((hunk) => onCards.has(identity(hunk)));
+  // With no patch, and nothing that the cards lack, the section would only repeat them.
+  return (
+    (list.length || open) && [
+      heading("Patches", list.length && "In force for this run. Your source files are unchanged."),
+      list.length && table("patches", ["Where", "Patch", "Kept for backward"], rows),
+      text && h("details.whole-diff", { open }, h("summary", {}, "The whole diff"), diff(hunks)),
+    ]
+  );
+}
+
+function identity(hunk) {
+  return `${hunk.file}:${hunk.start}`;
+}

@@ -1,0 +1,61 @@
+// The module tree, and which of its rows show. Knows nothing of the page.
+
+const ROWS_OPEN_AT_FIRST = 40;
+
+// A container that never runs, such as a ModuleList, has no layer: its children hang from the nearest that has one.
+export function buildTree(layers) {
+  const nodes = new Map(layers.map((layer, order) => [layer.name, { layer, order, children: [] }]));
+  const roots = [];
+  for (const [name, node] of nodes) {
+    for (let path = name; path && !node.parent; ) {
+      path = path.slice(0, Math.max(path.lastIndexOf("."), 0));
+      node.parent = nodes.get(path);
+    }
+    const prefix = node.parent?.layer.name;
+    node.label = prefix ? name.slice(prefix.length + 1) : name;
+    (node.parent?.children ?? roots).push(node);
+  }
+  for (const node of nodes.values()) {
+    if (node.layer.marks.length) for (const above of ancestors(node)) above.holdsCulprit = true;
+  }
+  return { roots, nodes: [...nodes.values()] };
+}
+
+// Opens whole levels while they fit on a screen, and the way down to the first culprit.
+export function openAtFirst({ roots, nodes }) {
+  const open = [...roots];
+  let level = roots.flatMap((node) => node.children);
+  let rows = roots.length + level.length;
+  while (level.length) {
+    const next = level.flatMap((node) => node.children);
+    rows += next.length;
+    if (rows > ROWS_OPEN_AT_FIRST) break;
+    open.push(...level);
+    level = next;
+  }
+  const culprit = nodes.find((node) => node.layer.marks.includes("writes"));
+  return new Set([...open, ...(culprit ? ancestors(culprit) : [])].map((node) => node.layer.name));
+}
+
+// `matches` may be null. Otherwise only the matches show, with their ancestors for context.
+export function treeRows({ roots, nodes }, { matches, compare, isOpen }) {
+  const wanted = matches && new Set(nodes.filter(matches).flatMap((node) => [node, ...ancestors(node)]));
+  const among = (siblings) => siblings.filter((node) => !wanted || wanted.has(node));
+  const walk = (siblings, depth) =>
+    siblings.sort(compare).flatMap((node) => {
+      const children = among(node.children);
+      const open = children.length ? isOpen(node.layer.name) : null;
+      const row = { node, depth, open, context: Boolean(matches) && !matches(node) };
+      return [row, ...(open ? walk(children, depth + 1) : [])];
+    });
+  return walk(among(roots), 0);
+}
+
+export function flatRows({ nodes }, { matches, compare }) {
+  const found = nodes.filter((node) => !matches || matches(node));
+  return found.sort(compare).map((node) => ({ node, depth: 0, open: null, context: false }));
+}
+
+function ancestors(node) {
+  return node.parent ? [node.parent, ...ancestors(node.parent)] : [];
+}

@@ -1,0 +1,121 @@
+"""Turns a report into what the page draws: repeats folded, culprits marked, and source lines cut at their carets."""
+
+from dataclasses import asdict
+from pathlib import PurePath
+from typing import Any
+
+from lightning_inplace.dashboard.hunks import Hunk, split_diff
+from lightning_inplace.output.findings import Finding, fold
+from lightning_inplace.output.repeats import fold_audit, fold_patches
+from lightning_inplace.output.tables import outcome
+from lightning_inplace.output.text import printable, short_path
+from lightning_inplace.report import Frame, Report, Site
+
+View = dict[str, Any]
+
+
+def report_view(report: Report) -> View:
+    hunks = split_diff(report.diff)
+    return {
+        "status": report.status,
+        "outcome": outcome(report),
+        "tracked_batches": report.tracked_batches,
+        "whole_step": asdict(report.whole_step) if report.whole_step else None,
+        "peak_allocated_bytes": report.peak_allocated_bytes,
+        "notes": report.notes,
+        "diff": report.diff,
+        "hunks": [asdict(hunk) for hunk in hunks],
+        "findings": [_finding(finding, hunks) for finding in fold(report.conflicts)],
+        "layers": _layers(report),
+        "patches": [
+            {
+                "site": _site(group.first.site, group.modules),
+                "description": group.first.description or group.first.action,
+                "extra_bytes": group.extra_bytes,
+            }
+            for group in fold_patches(report.patches)
+        ],
+        "audit": [
+            {
+                "site": _site(group.first.site, group.modules),
+                "count": group.count,
+                "safe": group.first.safe,
+                "kept": group.first.kept,
+                "reason": group.first.reason,
+                "spared_bytes": group.spared_bytes,
+            }
+            for group in fold_audit(report.audit)
+        ],
+    }
+
+
+def _finding(finding: Finding, hunks: list[Hunk]) -> View:
+    conflict = finding.first
+    # A fix edits the write itself, or the line that built the module that writes.
+    editable = [frame for each in finding.conflicts for frame in (*each.write.frames, each.write.built) if frame]
+    return {
+        "headline": finding.headline,
+        "kind": conflict.kind,
+        "count": finding.count,
+        "ranks": finding.ranks,
+        "when": conflict.when,
+        "silent": conflict.silent,
+        "possible": conflict.possible,
+        "patchable": conflict.patchable,
+        "write_seen": conflict.write_seen,
+        "advice": conflict.advice,
+        "tensor": asdict(conflict.tensor) if conflict.tensor else None,
+        "save": _site(conflict.save, finding.save_modules) if conflict.save else None,
+        "write": _site(conflict.write, finding.write_modules),
+        "stacks": {
+            name: [_frame(frame) for frame in site.stack]
+            for name, site in (("save", conflict.save), ("write", conflict.write))
+            if site and len(site.stack) > 1
+        },
+        "hunks": [asdict(hunk) for hunk in hunks if conflict.patchable and any(map(hunk.covers, editable))],
+    }
+
+
+def _layers(report: Report) -> list[View]:
+    marked = {
+        "writes": {conflict.write.module for conflict in report.conflicts if conflict.write_seen},
+        "saves": {conflict.save.module for conflict in report.conflicts if conflict.save},
+        "patched": {patch.site.module for patch in report.patches},
+    }
+    return [
+        vars(layer) | {"marks": [mark for mark, names in marked.items() if layer.name in names]}
+        for layer in report.layers
+    ]
+
+
+def _site(site: Site, modules: str) -> View:
+    return {
+        "modules": printable(modules),
+        "module_class": printable(site.module_class),
+        "op": site.op,
+        "frames": [_frame(frame) for frame in site.frames],
+        "built": _frame(site.built) if site.built else None,
+    }
+
+
+def _frame(frame: Frame) -> View:
+    """Cuts the line here, because JavaScript counts characters differently."""
+    before, running, after = (
+        frame.source[: frame.start],
+        frame.source[frame.start : frame.end],
+        frame.source[frame.end :],
+    )
+    parts = (before.lstrip(), running, after.rstrip()) if running else (frame.source.strip(), "", "")
+    return {
+        "file": frame.file,
+        "label": _file_label(frame.file),
+        "line": frame.line,
+        "function": frame.function,
+        "source": [printable(part.replace("\t", " ")) for part in parts],
+    }
+
+
+def _file_label(file: str) -> str:
+    """The run may come from another machine, so a path that cannot be shortened keeps only its end."""
+    path = PurePath(short_path(file))
+    return printable("/".join(path.parts[-2:]).replace("//", "/") if path.is_absolute() else str(path)) if file else ""
