@@ -1,0 +1,174 @@
+"""The events, as TensorBoard's own reader sees them."""
+
+import html
+import re
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import fsspec
+import pytest
+from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.util.tensor_util import make_ndarray
+
+from lightning_inplace.output.events import EventLog
+from lightning_inplace.report import AuditEntry, Conflict, Frame, Layer, Patch, Report, SavedTensor, Site
+
+TEXT_TAGS = {f"inplace/{name}" for name in ("diagnosis", "patches", "layers", "audit", "notes")}
+
+
+def full_report(name="drop", source="x = self.drop(x)"):
+    write = Site("model.py", 11, name, "dropout_", [Frame("model.py", 11, "forward", source, 4, len(source))])
+    tensor = SavedTensor("float32", [2, 3], "its output", 0, 1)
+    return Report(
+        status="repaired",
+        conflicts=[Conflict("inplace_flag", write, Site("model.py", 10, "act"), advice="turn it off", tensor=tensor)],
+        patches=[Patch(write, "switch_flag", 2048)],
+        layers=[Layer(name, calls=1, forward_ms=1.5, saved_bytes=3072)],
+        audit=[AuditEntry(write, False, reason="ReLU keeps its output")],
+        diff=f"--- a/model.py\n+++ b/model.py\n@@ -11 +11 @@\n-{source}\n+fixed\n",
+        notes=[f"a note on {name}"],
+    )
+
+
+def read(folder):
+    return EventAccumulator(str(folder)).Reload()
+
+
+def series(events, tag):
+    return [(event.step, make_ndarray(event.tensor_proto).item()) for event in events.Tensors(tag)]
+
+
+def text(events, section):
+    return series(events, f"inplace/{section}")[-1][1].decode()
+
+
+def latest_report(events):
+    return Report.from_json(zlib.decompress(series(events, "inplace/report")[-1][1]))
+
+
+def test_a_report_is_on_disk_when_write_report_returns(tmp_path):
+    EventLog(str(tmp_path)).write_report(full_report(), 7)
+    events = read(tmp_path)
+    assert latest_report(events) == full_report()
+    assert set(events.PluginTagToContent("text")) == TEXT_TAGS
+    assert all(tag.startswith("inplace/") for tag in events.Tags()["tensors"])
+    assert "x = self.drop(x)" in text(events, "diagnosis")
+    assert "turn it off" in text(events, "diagnosis")
+    assert "keeps 2.0 KiB more" in text(events, "patches")
+    assert "+fixed" in text(events, "patches")
+    assert re.search(r"drop +1 +1\.500 +0\.000 +3\.0 KiB", text(events, "layers"))
+    assert "ReLU keeps its output" in text(events, "audit")
+
+
+def test_the_latest_report_wins_and_equal_text_is_not_repeated(tmp_path):
+    log, report = EventLog(str(tmp_path)), full_report()
+    log.write_report(report, 0)
+    report.status, report.notes = "failed", []
+    log.write_report(report, 0)
+    events = read(tmp_path)
+    assert latest_report(events) == report
+    assert "failed" in text(events, "diagnosis")
+    assert "None." in text(events, "notes")
+    assert len(series(events, "inplace/audit")) == 1
+
+
+def test_a_clean_run_has_no_empty_sections(tmp_path):
+    EventLog(str(tmp_path)).write_report(Report(tracked_batches=3), 3)
+    events = read(tmp_path)
+    assert set(events.PluginTagToContent("text")) == {"inplace/diagnosis"}
+    assert "no conflicts found" in text(events, "diagnosis")
+
+
+@pytest.mark.parametrize("hostile", ["<img src=x>", "**bold** [a](b) | c", "\n```\n# title\n````\n<hr>", "\udc80"])
+def test_markup_stays_text(tmp_path, hostile):
+    log, report = EventLog(str(tmp_path)), full_report(name=hostile, source=hostile)
+    log.write_layers(report.layers, 0)
+    log.write_report(report, 0)
+    events = read(tmp_path)
+    for tag in TEXT_TAGS:
+        rendered = markdown_to_safe_html(series(events, tag)[-1][1])
+        assert re.findall(r"<(\w+)", rendered) == ["pre", "code"]
+        assert hostile.encode(errors="backslashreplace").decode().split("\n")[-1] in html.unescape(rendered)
+
+
+def test_each_batch_is_a_point_on_each_chart(tmp_path):
+    log = EventLog(str(tmp_path))
+    for step in range(3):
+        log.write_layers([Layer("", forward_ms=step + 0.5), Layer("fc", saved_bytes=64, allocated_bytes=step)], step)
+    log.close()
+    events = read(tmp_path)
+    assert series(events, "inplace/forward_ms/(root)") == [(0, 0.5), (1, 1.5), (2, 2.5)]
+    assert series(events, "inplace/saved_bytes/fc") == [(0, 64), (1, 64), (2, 64)]
+    assert series(events, "inplace/allocated_bytes/fc") == [(0, 0), (1, 1), (2, 2)]
+    assert "inplace/allocated_bytes/(root)" not in events.PluginTagToContent("scalars")
+
+
+def test_a_large_model_charts_only_the_heaviest_layers_of_the_first_batch(tmp_path):
+    log = EventLog(str(tmp_path))
+    log.write_layers([], 0)
+    for step, weight in enumerate([lambda i: i, lambda i: 1000 - i]):
+        layers = [Layer(""), *(Layer(str(i), own_forward_ms=weight(i)) for i in range(1000))]
+        log.write_layers(layers, step)
+    log.write_report(Report(layers=layers), 1)
+    events = read(tmp_path)
+    charted = {tag.rpartition("/")[2] for tag in events.PluginTagToContent("scalars")}
+    assert charted == {"(root)", *map(str, range(985, 1000))}
+    assert "... and 801 lighter layers" in text(events, "layers")
+    assert len(latest_report(events).layers) == 1001
+
+
+def test_a_live_tensorboard_follows_both_the_logger_and_a_late_report(tmp_path):
+    logger = TensorBoardLogger(tmp_path)
+    log = EventLog(logger.log_dir, lambda: logger.experiment._get_file_writer())
+    log.write_report(Report(), 0)
+    live = read(logger.log_dir)
+
+    logger.log_metrics({"loss": 2.0}, 4999)
+    log.write_report(full_report(), 5000)
+    assert series(live.Reload(), "loss") == [(4999, 2.0)]
+    assert latest_report(live) == full_report()
+
+    logger.finalize("success")
+    log.close()
+    assert len(list(Path(logger.log_dir).glob("*tfevents*"))) == 1
+
+
+def test_the_sink_may_be_closed_and_reopened(tmp_path):
+    logger = TensorBoardLogger(tmp_path)
+    log = EventLog(logger.log_dir, lambda: logger.experiment._get_file_writer())
+    log.write_report(Report(), 0)
+    logger.finalize("success")
+    log.write_report(full_report(), 1)
+    assert latest_report(read(logger.log_dir)) == full_report()
+    logger.finalize("success")
+
+
+def test_an_fsspec_url_works(tmp_path):
+    url = f"memory://{tmp_path.name}/run"
+    log = EventLog(url)
+    log.write_report(Report(), 0)
+    log.write_report(full_report(), 1)
+    fsspec.filesystem("memory").get(f"{url}/*", f"{tmp_path}/")
+    events = read(tmp_path)
+    assert [step for step, _ in series(events, "inplace/report")] == [0, 1]
+    assert latest_report(events) == full_report()
+
+
+def test_a_failed_write_raises_and_a_later_one_is_complete(tmp_path):
+    folder = tmp_path / "run"
+    folder.write_text("a file is in the way")
+    log = EventLog(str(folder))
+    with pytest.raises(OSError):
+        log.write_report(full_report(), 0)
+    folder.unlink()
+    log.write_report(full_report(), 1)
+    assert set(read(folder).PluginTagToContent("text")) == TEXT_TAGS
+
+
+def test_events_need_no_torch():
+    program = "import sys, lightning_inplace.output.events; assert 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
