@@ -16,6 +16,7 @@ View = dict[str, Any]
 
 def report_view(report: Report) -> View:
     hunks = split_diff(report.diff)
+    findings = sorted(fold(report.conflicts), key=lambda finding: finding.first.possible)
     return {
         "status": report.status,
         "outcome": outcome(report),
@@ -25,7 +26,7 @@ def report_view(report: Report) -> View:
         "notes": report.notes,
         "diff": report.diff,
         "hunks": [asdict(hunk) for hunk in hunks],
-        "findings": [_finding(finding, hunks) for finding in fold(report.conflicts)],
+        "findings": [_finding(finding, hunks) for finding in findings],
         "layers": _layers(report),
         "patches": [
             {

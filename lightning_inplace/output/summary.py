@@ -11,7 +11,7 @@ _MOST_AUDIT_ITEMS = 8
 
 
 def summarize(report: Report) -> str:
-    findings = fold(report.conflicts)
+    findings = sorted(fold(report.conflicts), key=lambda finding: finding.first.possible)
     finding_lines = [line for finding in findings[:_MOST_ITEMS] for line in _finding_lines(finding)]
     note_lines = [printable(line) for note in report.notes[:_MOST_ITEMS] for line in note.split("\n")]
     safe = sum(entry.safe for entry in report.audit)

@@ -18,20 +18,20 @@ export function figure(layer, key, ownOnly) {
   return (ownOnly ? layer[`own_${key}`] : null) ?? layer[key] ?? 0;
 }
 
-// The columns that these layers have figures for, each with the value that fills its bar.
-export function columnsFor(layers, ownOnly) {
+// The columns that `layers` have figures for. The largest figure among `barred` fills a column's bar.
+export function columnsFor(layers, barred, ownOnly) {
   return COLUMNS.filter(({ key }) => layers.some((layer) => layer[key] != null)).map((column) => ({
     ...column,
-    most: layers.reduce((most, layer) => Math.max(most, figure(layer, column.key, ownOnly)), 0),
+    most: barred.reduce((most, layer) => Math.max(most, figure(layer, column.key, ownOnly)), 0),
   }));
 }
 
-export function cell(layer, { key, format, bar, most }, ownOnly) {
+export function cell(layer, { key, format, bar, most }, ownOnly, barred) {
   const value = figure(layer, key, ownOnly);
   const text = h(value ? "span" : "span.muted", {}, value ? format(value) : "–");
   if (!bar) return h("td", {}, text);
   const own = figure(layer, key, true);
   const part = (name, amount) => amount > 0 && h(`i.${name}`, { style: `width: ${(100 * amount) / most}%` });
-  const track = h(`span.bar.${bar}`, { "aria-hidden": "true" }, part("own", own), part("children", value - own));
+  const track = barred && h(`span.bar.${bar}`, {}, part("own", own), part("children", value - own));
   return h("td", { title: `${format(own)} of its own` }, h("div.measure", {}, text, track));
 }

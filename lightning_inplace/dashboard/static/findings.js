@@ -6,6 +6,11 @@ import { diff, excerpt, owner } from "./source.js";
 
 // More open cards than this would push the rest of the page out of reach.
 const MOST_OPEN = 3;
+// These leave the tensor's values intact.
+const WRITES = new Map([
+  ["shape_only", "reshapes it"],
+  ["sibling_view", "writes next to it, and views share one version"],
+]);
 
 export function findings(list) {
   return list.length && [heading("Findings"), list.map((finding, index) => card(finding, index < MOST_OPEN))];
@@ -20,7 +25,8 @@ function card(finding, open) {
     save && site("saved", "Saved", save),
     site("written", finding.write_seen ? "Written" : "Nearest known line", write),
   );
-  const fix = (advice || hunks.length) && h("div.fix", {}, h("h4.good", {}, "Fix"), h("div", {}, h("p", {}, advice), diff(hunks)));
+  const cure = h("div", {}, h("p", {}, advice), diff(hunks));
+  const fix = (advice || hunks.length) && h("div.fix.good", {}, h("h4", {}, "Fix"), cure);
   return h(
     "details.finding.panel",
     { open },
@@ -41,17 +47,18 @@ function badges({ kind, count, silent, possible, patchable, write_seen: writeSee
   ];
 }
 
-function story({ save, write, tensor, silent, possible, write_seen: writeSeen }) {
+function story({ kind, save, write, tensor, silent, possible, write_seen: writeSeen }) {
   const [saved, current] = [tensor?.saved_version, tensor?.current_version];
   const counted = saved !== current;
-  const what = tensor ? [`${tensor.role || "a tensor"}, `, h("code", {}, `${tensor.dtype}[${tensor.shape.join(", ")}]`)] : "a tensor";
+  const type = tensor && [", ", h("code", {}, `${tensor.dtype}[${tensor.shape.join(", ")}]`)];
+  const what = [tensor?.role || "a tensor", type];
   const reader = tensor?.needed_by ? h("code", {}, tensor.needed_by) : "Backward";
   return h(
     "ol.story",
     { "aria-label": "What happened to the tensor" },
     stage("saved", "Saved", tensor && `version ${saved}`, [save ? actor(save) : "An unseen line", " keeps ", what]),
     stage("written", "Written", tensor && (counted ? `version ${saved} → ${current}` : "not counted"), [
-      writeSeen ? [actor(write), " writes to it in place"] : "Something that was not seen writes to it",
+      writeSeen ? [actor(write), " ", WRITES.get(kind) ?? "overwrites it"] : "Something that was not seen writes to it",
     ]),
     stage("needed", "Needed", tensor && counted && `wants ${saved}, finds ${current}`, [
       reader,

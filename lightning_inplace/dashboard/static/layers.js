@@ -3,7 +3,7 @@
 import { cell, columnsFor, figure } from "./columns.js";
 import { badge, fill, h, heading } from "./dom.js";
 import { number, plural } from "./format.js";
-import { buildTree, flatRows, openAtFirst, treeRows } from "./tree.js";
+import { buildTree, flatRows, isTrunk, openAtFirst, treeRows } from "./tree.js";
 
 const ROWS_PER_PAGE = 250;
 const ROWS_PER_JUMP = 10;
@@ -27,6 +27,7 @@ export class LayerTable {
     onkeydown: (event) => event.key === "ArrowDown" && this.#moveTo(0, event),
   });
   #ownOnly = h("input", { type: "checkbox", onchange: () => this.#refilter() });
+  #ownLabel = h("label", {}, this.#ownOnly, "Flat list, children left out");
   #culpritsOnly = h("input", { type: "checkbox", onchange: () => this.#refilter() });
   #culpritsLabel = h("label", {}, this.#culpritsOnly, "Culprits only");
   #count = h("span.muted.count", { role: "status" });
@@ -37,8 +38,8 @@ export class LayerTable {
   element = h(
     "section",
     { id: "layers", hidden: true },
-    heading("Modules", "Per batch, the median of those tracked. A bar's solid part is the module's own, the pale part its children's."),
-    h("div.tools", {}, this.#search, h("label", {}, this.#ownOnly, "Flat list, children left out"), this.#culpritsLabel, this.#count),
+    heading("Modules", "Median per batch. A bar's solid part is the module's own, and the pale part its children's."),
+    h("div.tools", {}, this.#search, this.#ownLabel, this.#culpritsLabel, this.#count),
     h(
       "div.panel.scroller",
       {},
@@ -48,7 +49,7 @@ export class LayerTable {
   );
 
   show(layers) {
-    const sameModel = layers.length === this.#layers.length && layers.every(({ name }, at) => name === this.#layers[at].name);
+    const sameModel = String(layers.map(({ name }) => name)) === String(this.#layers.map(({ name }) => name));
     this.#layers = layers;
     this.#tree = buildTree(layers);
     if (!sameModel) this.#open = openAtFirst(this.#tree);
@@ -83,17 +84,21 @@ export class LayerTable {
     const matches = this.#matcher();
     const isOpen = (name) => (matches ? !this.#closedInSearch.has(name) : this.#open.has(name));
     const rows = (ownOnly ? flatRows : treeRows)(this.#tree, { matches, isOpen, compare: this.#compare });
-    const columns = columnsFor(this.#layers, ownOnly);
+    // Beside the trunk's bars, all the others in a large model would be too short to see.
+    const barred = (node) => (matches ? matches(node) : ownOnly || !isTrunk(this.#tree, node));
+    const scale = [...this.#tree.nodes, ...rows.map((row) => row.node)].filter(barred).map((node) => node.layer);
+    const columns = columnsFor(this.#layers, scale, ownOnly);
     const focusedHeader = this.#head.contains(document.activeElement) && document.activeElement.dataset.key;
     const focusedRow = this.#body.contains(document.activeElement);
 
     this.#rows = rows.slice(0, this.#limit);
     fill(this.#head, [{ key: "name", title: "Module" }, ...columns].map((column) => this.#header(column)));
-    fill(this.#body, this.#rows.map((row) => this.#row(row, columns, ownOnly)));
+    fill(this.#body, this.#rows.map((row) => this.#row(row, columns, ownOnly, barred(row.node))));
     const total = plural(this.#layers.length, "module");
     fill(this.#count, matches ? `${number(this.#tree.nodes.filter(matches).length)} of ${total}` : total);
-    const more = h("button", { onclick: () => this.#moveTo(this.#limit) }, `Show more (${number(rows.length - this.#limit)} left)`);
-    fill(this.#footer, !rows.length && "No module matches.", rows.length > this.#limit && more);
+    const left = rows.length - this.#rows.length;
+    const more = h("button", { onclick: () => this.#moveTo(this.#limit) }, `Show more (${number(left)} left)`);
+    fill(this.#footer, !rows.length && "No module matches.", left && more);
 
     const current = this.#body.children[Math.max(this.#indexOf(this.#current), 0)];
     if (current) current.tabIndex = 0;
@@ -107,13 +112,13 @@ export class LayerTable {
     return h(bar ? "th.barred" : "th", { scope: "col", "aria-sort": direction }, button);
   }
 
-  #row(row, columns, ownOnly) {
+  #row(row, columns, ownOnly, barred) {
     const { layer, label, holdsCulprit } = row.node;
     const name = h(
       "div.name",
       { style: `padding-left: ${row.depth * 16}px`, title: layer.name },
       h("span.twisty", { "aria-hidden": "true" }),
-      h("code", {}, (ownOnly ? layer.name : label) || "(root)"),
+      label && h("code", {}, (ownOnly && layer.name) || label),
       h("span.muted.class", {}, layer.module_class),
       layer.marks.map((mark) => badge(mark, MARK_TONES[mark])),
       row.open === false && holdsCulprit && badge("culprit inside", "plain"),
@@ -129,7 +134,7 @@ export class LayerTable {
         onclick: () => getSelection().isCollapsed && this.#toggle(row),
       },
       h("td", {}, name),
-      columns.map((column) => cell(layer, column, ownOnly)),
+      columns.map((column) => cell(layer, column, ownOnly, barred)),
     );
   }
 
@@ -177,6 +182,7 @@ export class LayerTable {
   #onKey(event) {
     const index = this.#indexOf(this.#current);
     const row = this.#rows[index];
+    const toParent = () => row.depth && this.#moveTo(this.#indexOf(row.node.parent.layer.name));
     const action = {
       ArrowDown: () => this.#moveTo(index + 1),
       ArrowUp: () => this.#moveTo(index - 1),
@@ -185,7 +191,7 @@ export class LayerTable {
       Home: () => this.#moveTo(0),
       End: () => this.#moveTo(this.#rows.length - 1),
       ArrowRight: () => (row.open ? this.#moveTo(index + 1) : this.#toggle(row)),
-      ArrowLeft: () => (row.open ? this.#toggle(row) : row.depth && this.#moveTo(this.#indexOf(row.node.parent.layer.name))),
+      ArrowLeft: () => (row.open ? this.#toggle(row) : toParent()),
       Enter: () => this.#toggle(row),
       " ": () => this.#toggle(row),
     }[event.key];

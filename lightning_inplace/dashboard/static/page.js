@@ -78,7 +78,7 @@ function emptyState() {
     h("p", {}, "Add the guard to your Trainer, and start a run:"),
     h("pre", {}, h("code", {}, SETUP)),
     h("p.muted", {}, "The report appears here by itself after the tracked steps, or at the first fault."),
-    h("p.muted", {}, "Already ran it? Check that --logdir holds the run's folder, and that its event file was not cut short."),
+    h("p.muted", {}, "Already ran it? Check that --logdir holds the run, and that its event file was not cut short."),
   );
 }
 

@@ -9,7 +9,7 @@ export function patches({ patches: list, diff: text, hunks, findings }) {
     h(
       "tr",
       {},
-      h("td", {}, owner(site), h("div", {}, place(site.frames[0]))),
+      h("td", {}, owner(site), " ", place(site.frames[0])),
       h("td", {}, description),
       h("td", {}, extra > 0 ? `+${size(extra)}` : size(extra)),
     ),

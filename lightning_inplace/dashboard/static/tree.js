@@ -4,7 +4,7 @@ const ROWS_OPEN_AT_FIRST = 40;
 
 // A container that never runs, such as a ModuleList, has no layer: its children hang from the nearest that has one.
 export function buildTree(layers) {
-  const nodes = new Map(layers.map((layer, order) => [layer.name, { layer, order, children: [] }]));
+  const nodes = new Map(layers.map((layer, order) => [layer.name, { layer, order, children: [], descendants: 0 }]));
   const roots = [];
   for (const [name, node] of nodes) {
     for (let path = name; path && !node.parent; ) {
@@ -12,13 +12,32 @@ export function buildTree(layers) {
       node.parent = nodes.get(path);
     }
     const prefix = node.parent?.layer.name;
-    node.label = prefix ? name.slice(prefix.length + 1) : name;
+    node.label = prefix ? name.slice(prefix.length + 1) : name || "(root)";
     (node.parent?.children ?? roots).push(node);
   }
   for (const node of nodes.values()) {
-    if (node.layer.marks.length) for (const above of ancestors(node)) above.holdsCulprit = true;
+    for (const above of ancestors(node)) {
+      above.descendants++;
+      above.holdsCulprit ||= node.layer.marks.length > 0;
+    }
   }
+  const root = nodes.get("");
+  if (root?.children.length) root.children.push(outsideSubmodules(root));
   return { roots, nodes: [...nodes.values()] };
+}
+
+// The root's own work gets a row, because the loss is often the heaviest thing that is no module.
+function outsideSubmodules(root) {
+  const layer = { name: ".", module_class: "outside any submodule, such as the loss", marks: [] };
+  for (const key of ["forward_ms", "backward_ms", "saved_bytes"]) {
+    layer[key] = layer[`own_${key}`] = root.layer[`own_${key}`];
+  }
+  return { layer, label: "", parent: root, order: root.descendants + 1, children: [], descendants: 0 };
+}
+
+// The root and the wrappers that hold most of the model.
+export function isTrunk({ nodes }, node) {
+  return node.descendants > nodes.length / 2;
 }
 
 // Opens whole levels while they fit on a screen, and the way down to the first culprit.
