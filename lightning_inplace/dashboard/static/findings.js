@@ -2,7 +2,7 @@
 
 import { badge, h, heading } from "./dom.js";
 import { plural, sentence } from "./format.js";
-import { diff, excerpt, owner } from "./source.js";
+import { diff, excerpt, owner, place } from "./source.js";
 
 // More open cards than this would push the rest of the page out of reach.
 const MOST_OPEN = 3;
@@ -30,7 +30,7 @@ function card(finding, open) {
   return h(
     "details.finding.panel",
     { open },
-    h("summary", {}, title, h("span.muted.when", {}, finding.when)),
+    h("summary", {}, title, h("span.muted.when", {}, place(write.frames[0]), finding.when)),
     h("div.body", {}, (save || finding.tensor) && story(finding), lines, fix, callStacks(stacks)),
   );
 }
@@ -74,7 +74,8 @@ function stage(tone, title, version, text) {
 }
 
 function actor(site) {
-  return h("code", {}, site.op || site.module_class || "This line");
+  const name = site.op || site.module_class;
+  return name ? h("code", {}, name) : "The line below";
 }
 
 function site(tone, title, site) {

@@ -7,7 +7,8 @@ const TONES = { ok: "good", repaired: "good", warned: "warning", failed: "bad" }
 
 export function overview(report, step) {
   const tone = report.tracked_batches || report.findings.length ? TONES[report.status] : null;
-  const facts = `${plural(report.tracked_batches, "batch")} tracked, reported at step ${number(step)}`;
+  const tracked = report.tracked_batches ? `, from ${plural(report.tracked_batches, "tracked batch")}` : "";
+  const facts = `Reported at step ${number(step)}${tracked}`;
   const verdict = h(`div.verdict.${tone ?? "plain"}`, {}, h("h1", {}, sentence(report.outcome)), h("p", {}, facts));
   return [
     h("div.overview.panel", {}, verdict, h("dl", {}, totals(report))),
@@ -23,7 +24,7 @@ function totals({ whole_step: step, peak_allocated_bytes: peak, audit }) {
     step && total("Backward", step.backward_ms ? duration(step.backward_ms) : "–"),
     step && total("Kept for backward", size(step.saved_bytes)),
     peak != null && total("Allocator peak", size(peak)),
-    audit.length && total("Spared by safe in-place", size(spared)),
+    safe.length && total("Spared by safe in-place", size(spared)),
   ];
 }
 
