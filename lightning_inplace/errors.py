@@ -1,11 +1,38 @@
-"""The exception and the warning that users see."""
+"""The exception and the warning that users see, and how PyTorch's own in-place errors are recognised."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_inplace.report import Conflict
+from lightning_inplace.report import Conflict, Kind
 
 STANDARD_SENTENCE = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+# Writes that PyTorch refuses at once. The first match counts.
+_REFUSALS = (
+    ("BackwardHookFunctionBackward is a view", Kind.BACKWARD_HOOK),
+    ("leaf Variable that requires grad is being used in an in-place operation", Kind.LEAF),
+    ("is being modified inplace", Kind.PROTECTED_VIEW),
+    ("another view of its base has been modified inplace", Kind.PROTECTED_VIEW),
+    ("to a single memory location", Kind.OVERLAP),
+    ("functions with out=... arguments don't support automatic differentiation", Kind.OUT_ARGUMENT),
+)
+
+
+def refusal_kind(message: str) -> Kind | None:
+    return next((kind for phrase, kind in _REFUSALS if phrase in message), None)
+
+
+def is_inplace_error(error: BaseException) -> bool:
+    """True also where a compiler has wrapped PyTorch's error in its own."""
+    if not isinstance(error, RuntimeError):
+        return False
+    return STANDARD_SENTENCE in str(error) or refusal_kind(str(error)) is not None
+
+
+def add_advice(error: BaseException, advice: str) -> None:
+    """Extends the error's own text. Notes would not show in `str(error)`, which is what most logs keep."""
+    error.args = (f"{error}\n\nlightning-inplace: {advice}",)
 
 
 class InplaceError(RuntimeError):

@@ -42,6 +42,7 @@ class Action(StrEnum):
     SWITCH_ARGUMENT = "switch_argument"
     COPY_SAVED = "copy_saved"
     COPY_BATCH = "copy_batch"
+    RUN_EAGERLY = "run_eagerly"
 
 
 class Status(StrEnum):

@@ -1,0 +1,51 @@
+"""Chooses how much of a Trainer's state to keep before a step."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_inplace.callback import internals
+from lightning_inplace.repair.snapshot import Snapshot
+
+
+def for_diagnosis(trainer: Trainer, batch: Any) -> Snapshot:
+    """Just enough for a replay to take the same path. It is taken before every step, so it must be cheap."""
+    model = trainer.lightning_module
+    snapshot = Snapshot(trainer.strategy.root_device, skip=trainer)
+    snapshot.keep_batch(batch)
+    snapshot.keep_bindings(model)
+    if not model.automatic_optimization:
+        for parameter in model.parameters():  # toggling changes their requires_grad
+            snapshot.keep_parameter(parameter)
+    return snapshot
+
+
+def for_retry(trainer: Trainer, batch: Any, batch_index: int | None, optimizers: bool) -> Snapshot:
+    """Everything. `optimizers` adds what a step of theirs changes. With no `batch_index`, all gradients are copied."""
+    model = trainer.lightning_module
+    snapshot = Snapshot(trainer.strategy.root_device, skip=trainer)
+    snapshot.keep_batch(batch)
+    snapshot.keep(model)
+    internals.keep_loop_state(trainer, snapshot)
+    if trainer.strategy.model is not model:
+        snapshot.keep_bindings(trainer.strategy.model)
+    dropped = set()
+    if batch_index is not None and internals.drops_gradients_first(trainer, model, batch_index):
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        dropped = {id(parameter) for group in groups for parameter in group["params"]}
+    if not model.automatic_optimization:
+        for optimizer in trainer.optimizers:
+            snapshot.keep_bindings(optimizer)
+            snapshot.keep(optimizer.param_groups, whole=True)
+            if optimizers:
+                snapshot.keep(optimizer.state, whole=True)
+        for config in trainer.lr_scheduler_configs:
+            snapshot.keep(vars(config.scheduler))
+        if optimizers:
+            snapshot.copy_parameters()
+        else:
+            snapshot.watch_count(lambda: trainer.global_step, "an optimizer's state")
+    if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+        snapshot.keep(vars(scaler))
+    snapshot.keep_gradients(dropped)
+    return snapshot

@@ -1,0 +1,164 @@
+"""What to do about each kind of fault, and which of the usual cures would not work."""
+
+import ast
+
+from lightning_inplace.diagnosis.kinds import spelling_of
+from lightning_inplace.diagnosis.source import later_reader, nodes_around
+from lightning_inplace.report import Kind
+from lightning_inplace.tracking.records import Clash, Save, Write
+
+_NOT_A_RELU = "inplace=False on ReLUs would not help"
+_SHARED_COUNTER = "The saved values are intact, but all views of one tensor share one version counter."
+
+_FIXED = {
+    Kind.KEPT_GRAPH: (
+        "backward ran into the graph of an earlier step. Detach what you carry from step to step, such as a hidden "
+        "state or a running loss: `state = state.detach()`.\n"
+        f"retain_graph=True only keeps the old graph alive, and {_NOT_A_RELU}."
+    ),
+    Kind.OPTIMIZER_STEP: (
+        "the optimizer stepped between this forward pass and its backward. Run the forward pass again after the step, "
+        "or run every backward before the first step. These train differently, so the choice is yours.\n"
+        f"retain_graph=True and {_NOT_A_RELU}, and .data would mix old activations with new weights."
+    ),
+    Kind.LOST_WRITE: (
+        "indexing with a list, a mask or a tensor makes a copy, and so does a cast or a computed attribute such as a "
+        "parametrized weight. Write to the original in one step: `x[index] += y`, or `x[rows, columns] = 0`."
+    ),
+    Kind.LEAF: (
+        "write to a copy (`x = x.clone()`), or out of place (`x = x + y`). If the parameter itself is meant to change, "
+        "write under torch.no_grad() before the forward pass.\n.data or .detach() would cut it off from its gradient."
+    ),
+    Kind.PROTECTED_VIEW: (
+        "autograd cannot follow a write to this view: it is one of several from one call (chunk, split, unbind, a "
+        "loop over a tensor), or was made under no_grad or by a custom Function. Write out of place "
+        "(`q = q * scale`), or clone the view first."
+    ),
+    Kind.BACKWARD_HOOK: (
+        "a full backward hook wraps its module's inputs and outputs in views that may not be written. Write out of "
+        "place, or use Tensor.register_hook in place of the module hook."
+    ),
+    Kind.OVERLAP: (
+        "several elements share one address here, as after expand(), or the source overlaps the target. "
+        "Write out of place (`x = x + y`), or clone() first."
+    ),
+}
+
+
+def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
+    save = clash.save
+    if kind in _FIXED:
+        flagged = write is not None and save is None and clash.refusal and spelling_of(write) is Kind.INPLACE_FLAG
+        return f"{_switch(write)}.\nOtherwise {_FIXED[kind]}" if write and flagged else _FIXED[kind]
+    if write is None:
+        return _unseen(clash)
+    if save is None:
+        return "out= does not work on tensors that require grad. Use the returned value: `y = torch.op(x)`."
+    name = f"`{save.memory.label}`" if save.memory.label else "it"
+    match kind:
+        case Kind.PARAMETER if write.place.op == "embedding":
+            return (
+                f"a lookup with max_norm rescales {name} in place. Do the lookup first, or give the earlier use "
+                "`weight.clone()`. The two see different weights, so the choice is yours."
+            )
+        case Kind.PARAMETER:
+            return (
+                f"a parameter changed between the forward pass and its backward. Change {name} before the forward "
+                "pass, or after the optimizer step (in on_train_batch_end).\n"
+                ".data would hide the error and give a wrong gradient."
+            )
+        case Kind.UNCOUNTED_WRITE:
+            return (
+                "a write through .data moves no version counter, so backward reads the new values and the gradient "
+                "is wrong. Write to a copy (`x.detach().clone()`), or write after backward."
+            )
+        case Kind.BUFFER if write.place.op == "DDP buffer broadcast":
+            return (
+                f"DDP overwrites every buffer, here {name}, at the start of each forward call. Pass "
+                "broadcast_buffers=False to DistributedDataParallel, convert to SyncBatchNorm, or join the inputs "
+                f"into one call.\n{_NOT_A_RELU}."
+            )
+        case Kind.BUFFER:
+            return f"the step changes the buffer {name} after using it. Use a `.clone()` of it, or update it after backward."
+        case Kind.BATCH:
+            beside = f"\n{_SHARED_COUNTER}" if clash.beside else ""
+            return (
+                f"the step writes into its own batch, and so changes an in-memory data set in every epoch. "
+                f"{_capital(_out_of_place(write, save))}.{beside}"
+            )
+        case Kind.SHAPE_ONLY:
+            op = write.place.op
+            return f"use `x = x.{op[:-1]}(...)`, which costs nothing. {op} changes no value, but counts as a write."
+        case Kind.SIBLING_VIEW:
+            return (
+                "pass a `.clone()` of the view on the saving line, or collect the pieces in a list and torch.stack "
+                f"them.\n{_SHARED_COUNTER}"
+            )
+    return f"{_out_of_place(write, save)}.{_remarks(clash, write, save)}"
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _switch(write: Write) -> str:
+    if not write.by_module_flag:
+        return "pass inplace=False here"
+    name = write.place.module
+    return "set inplace=False on " + (name if name.rpartition(".")[2].isdecimal() else name.rpartition(".")[2])
+
+
+def _out_of_place(write: Write, save: Save) -> str:
+    around = nodes_around(write.place.innermost)
+    node = around[0] if around else None
+    match spelling_of(write):
+        case Kind.INPLACE_FLAG:
+            if reader := later_reader(write.place.innermost):
+                return (
+                    f"put `{reader[0]} = {reader[0]}.clone()` before this line.\ninplace=False would change the "
+                    f"maths: line {reader[1]} reads `{reader[0]}` and sees this write"
+                )
+            return _switch(write)
+        case Kind.AUGMENTED_ASSIGNMENT if isinstance(node, ast.AugAssign) and not isinstance(
+            node.target, ast.Subscript
+        ):
+            return f"write out of place: `{ast.unparse(node.target)} = {ast.unparse(ast.BinOp(node.target, node.op, node.value))}`"
+        case Kind.UNDERSCORE_METHOD if write.place.op not in ("copy_", "zero_", "fill_"):
+            return f"use `{write.place.op[:-1]}` without the underscore, and keep its result"
+        case Kind.OUT_ARGUMENT:
+            return "drop out=, and use the returned tensor"
+        case Kind.OPAQUE_CALL:
+            return "this call writes to its argument. Pass it a `.clone()`"
+    name = ast.unparse(node.value) if isinstance(node, ast.Subscript) else "x"
+    return f"write to a copy: put `{name} = {name}.clone()` before the write"
+
+
+def _remarks(clash: Clash, write: Write, save: Save) -> str:
+    remarks = []
+    if "dropout" in write.place.op and save.place.op.rstrip("_") == "relu":
+        remarks.append(
+            "Free fix: put the in-place dropout before the ReLU. The gradients are the same, and the saving stays."
+        )
+    if save.place.call.module.cls and save.is_result:
+        remarks.append(f"inplace=False on {save.place.module} would not help: it needs its output either way.")
+    if clash.silent:
+        remarks.append("Checkpointing and saved-tensor hooks switch off PyTorch's check, so the gradient is wrong.")
+    elif spelling_of(write) is not Kind.INPLACE_FLAG:
+        remarks.append(".detach() and no_grad would not help, and .data would give a wrong gradient.")
+    return "".join(f"\n{remark}" for remark in remarks)
+
+
+def _unseen(clash: Clash) -> str:
+    if clash.save is None:
+        return (
+            "the tensor was saved before tracking began, as in a graph kept from an earlier step, or by code that "
+            "cannot be tracked, such as torch.func or a C++ extension. PyTorch's words give its shape."
+        )
+    if clash.silent:
+        return (
+            "the values changed after this line handed the memory to NumPy or DLPack, whose writes move no version "
+            "counter. The gradient is wrong. Work on a copy: `x.numpy().copy()`."
+        )
+    return (
+        "the write came from code that cannot be tracked, such as another thread or a C++ extension. Save a `.clone()`."
+    )

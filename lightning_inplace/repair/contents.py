@@ -1,0 +1,45 @@
+"""Which objects count as containers of a step's state, and what is in them."""
+
+import inspect
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
+from enum import Enum
+from functools import lru_cache
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from lightning_inplace.origins import is_users
+
+CONTAINERS = (dict, list, set, deque)
+_NEVER_OPENED = (type, ModuleType, Enum, torch.Tensor, torch.optim.Optimizer, torch.utils.data.Dataset)
+
+
+@lru_cache(maxsize=4096)
+def is_record(cls: type) -> bool:
+    """True for modules, dataclasses, whatever Lightning can move to a device, and the user's own classes."""
+    if issubclass(cls, _NEVER_OPENED):
+        return False
+    if is_dataclass(cls) or issubclass(cls, (Mapping, SimpleNamespace)) or hasattr(cls, "to"):
+        return True
+    functions = [value for value in vars(cls).values() if inspect.isfunction(value)]
+    return any(is_users(function.__code__.co_filename) for function in functions)
+
+
+def slots_of(value: object) -> dict[str, Any]:
+    names = getattr(type(value), "__slots__", ())
+    names = [names] if isinstance(names, str) else names
+    return {name: getattr(value, name) for name in names if not name.startswith("__") and hasattr(value, name)}
+
+
+def contents_of(value: object) -> Iterable[Any] | None:
+    """None for anything that is not a container."""
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, (tuple, *CONTAINERS)):
+        return value
+    if is_record(type(value)):  # type: ignore[arg-type, unused-ignore]
+        return [*getattr(value, "__dict__", {}).values(), *slots_of(value).values()]
+    return None

@@ -1,0 +1,67 @@
+"""One tensor's state before a step."""
+
+import torch
+from torch import Tensor
+
+from lightning_inplace.tracking.tensors import fingerprint, geometry_of, is_dense, storage_of, without_repeats
+
+
+class KeptTensor:
+    """Without a copy it is only watched: a change can be noticed, but not undone."""
+
+    __slots__ = ("alias", "had_history", "requires_grad", "tensor", "values", "version", "what", "written")
+
+    def __init__(self, tensor: Tensor, what: str, copy: bool) -> None:
+        self.tensor = tensor
+        self.what = what
+        self.version = tensor._version
+        self.requires_grad = tensor.requires_grad
+        self.had_history = not tensor.is_leaf
+        self.written = False
+        self.alias: Tensor | None = None
+        self.values: Tensor | None = None
+        if copy:
+            self.copy()
+
+    def copy(self) -> None:
+        # The alias remembers the storage and the shape, and has a version counter of its own.
+        self.alias = self.tensor.data
+        self.values = (
+            self.alias
+            if self.alias.layout is torch.strided and self.alias.is_contiguous()
+            else without_repeats(self.alias)
+        ).clone()
+
+    def is_lost(self) -> bool:
+        changed = self.tensor._version != self.version
+        return (changed and self.had_history) or (self.values is None and (changed or self.written))
+
+    def restore(self) -> None:
+        tensor = self.tensor
+        if not (self.had_history or tensor.is_leaf):
+            _cut_history(tensor)
+        if self.alias is not None and self.values is not None:
+            self._restore_values(self.alias, self.values)
+        if tensor.is_leaf and tensor.requires_grad != self.requires_grad:
+            tensor.requires_grad_(self.requires_grad)
+
+    def _restore_values(self, alias: Tensor, values: Tensor) -> None:
+        tensor = self.tensor
+        if not is_dense(tensor):
+            with torch.no_grad():
+                (tensor if tensor.layout is not torch.strided else tensor.data).copy_(values)
+            return
+        # Unchanged memory is left alone: it may be mapped read-only.
+        if fingerprint(alias) != fingerprint(values):
+            without_repeats(alias).copy_(values)
+        if storage_of(tensor) is not storage_of(alias) or geometry_of(tensor) != geometry_of(alias):
+            tensor.data = alias
+
+
+def _cut_history(tensor: Tensor) -> None:
+    """The step wrote something that requires grad into this tensor, and so tied it to a graph that is gone."""
+    if tensor._base is None:
+        tensor.detach_()
+    else:
+        tensor._base.detach_()
+        torch._C._swap_tensor_impl(tensor, tensor.detach())  # type: ignore[attr-defined, unused-ignore]

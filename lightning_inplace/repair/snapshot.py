@@ -1,0 +1,205 @@
+"""The state before a step, kept so that the step can run again as if for the first time."""
+
+import weakref
+from collections.abc import Callable, Container
+from functools import partial
+from math import inf
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
+
+from lightning_inplace.repair.contents import CONTAINERS, is_record, slots_of
+from lightning_inplace.repair.kept_tensor import KeptTensor
+from lightning_inplace.repair.randomness import keep_generator, keep_randomness
+from lightning_inplace.tracking.observer import Observer
+from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.records import Memory
+from lightning_inplace.tracking.tensors import storage_of, viewed_bytes
+
+MOST_BATCH_BYTES = 64 << 20
+MOST_ATTRIBUTE_BYTES = 16 << 20
+MOST_ITEMS_OPENED = 256
+_DEEPEST_NESTING = 6
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+
+BATCH = "the batch"
+_ATTRIBUTE = "a large tensor attribute"
+_PARAMETER = "a parameter"
+
+
+class Snapshot(Observer):
+    """Large tensors are not copied up front. A tracked step copies each just before it writes to it."""
+
+    def __init__(self, device: torch.device, skip: object = None) -> None:
+        self._restorers = keep_randomness(device)
+        self._containers: list[tuple[Any, Any]] = []
+        self._empties: list[Any] = []
+        self._tensors: list[KeptTensor] = []
+        self._parameters: list[Parameter] = []
+        self._counts: list[tuple[Callable[[], int], int, str]] = []
+        self._lazy: list[Tensor] = []
+        self._seen = {id(skip)}
+        self._uncopied: dict[int, list[KeptTensor]] | None = None
+        self._dropped_gradients: dict[int, weakref.ref[Tensor]] = {}
+        self._gradient_was_missed = False
+        self._in_forward = True
+        self.has_missed_a_run = False  # the step has run untracked, so it is too late to copy
+
+    def keep_batch(self, batch: object) -> None:
+        first = len(self._tensors)
+        self._keep(batch, BATCH, 0, _DEEPEST_NESTING, inf)
+        budget = MOST_BATCH_BYTES
+        for nbytes, _, kept in sorted((viewed_bytes(kept.tensor), id(kept), kept) for kept in self._tensors[first:]):
+            budget -= nbytes
+            if budget >= 0:
+                kept.copy()
+
+    def keep_bindings(self, owner: object) -> None:
+        """Which object each attribute names, and nothing about those objects."""
+        self._containers.append((vars(owner), vars(owner).copy()))
+
+    def keep(self, value: object, whole: bool = False) -> None:
+        """Modules, containers and the user's own objects, with what is in them. `whole` lifts the size limits."""
+        self._keep(
+            value,
+            _ATTRIBUTE,
+            inf if whole else MOST_ATTRIBUTE_BYTES,
+            _DEEPEST_NESTING,
+            inf if whole else MOST_ITEMS_OPENED,
+        )
+
+    def keep_parameter(self, parameter: Parameter) -> None:
+        self._keep(parameter, _PARAMETER, 0, 0, 0)
+
+    def copy_parameters(self) -> None:
+        for kept in self._tensors:
+            if kept.what is _PARAMETER:
+                kept.copy()
+
+    def keep_gradients(self, about_to_be_dropped: Container[int] = ()) -> None:
+        """Holding a gradient that zero_grad is about to drop would double the memory for gradients."""
+        for parameter in self._parameters:
+            gradient = parameter.grad
+            if gradient is not None and id(parameter) in about_to_be_dropped:
+                self._dropped_gradients[id(parameter)] = reference = weakref.ref(gradient)
+                self._restorers.append(partial(_rebind_gradient, parameter, reference))
+                continue
+            if gradient is not None:
+                self._tensors.append(KeptTensor(gradient, "a gradient", copy=True))
+            self._restorers.append(partial(setattr, parameter, "grad", gradient))
+
+    def watch_count(self, count: Callable[[], int], what: str) -> None:
+        """`what` is lost once the count has moved."""
+        self._counts.append((count, count(), what))
+
+    def writing(self, operation: Operation, tensor: Tensor, memory: Memory) -> None:
+        if self._uncopied is None:
+            self._uncopied = {}
+            for kept in self._tensors:
+                if kept.values is None:
+                    self._uncopied.setdefault(id(storage_of(kept.tensor)), []).append(kept)
+        for kept in self._uncopied.pop(memory.key, ()):
+            if self.has_missed_a_run or kept.tensor._version != kept.version:
+                kept.written = True
+            else:
+                kept.copy()
+
+    def reading_grad(self, tensor: Tensor) -> None:
+        if self._in_forward and (reference := self._dropped_gradients.pop(id(tensor), None)) is not None:
+            self._restorers.append(partial(setattr, tensor, "grad", reference()))
+            self._gradient_was_missed |= self.has_missed_a_run and reference() is None
+
+    def backward_started(self) -> None:
+        self._in_forward = False
+
+    def lost(self) -> list[str]:
+        """What the step has changed for good."""
+        lost = [kept.what for kept in self._tensors if kept.is_lost()]
+        lost += [what for count, before, what in self._counts if count() != before]
+        if not all(map(is_lazy, self._lazy)):
+            lost.append("a lazy module")
+        if self._gradient_was_missed:
+            lost.append("the last step's gradients, which it reads")
+        return list(dict.fromkeys(lost))
+
+    def restore(self) -> None:
+        self._in_forward = True
+        for container in self._empties:
+            container.clear()
+        for container, contents in self._containers:
+            _refill(container, contents)
+        for kept in self._tensors:
+            kept.restore()
+        for restorer in self._restorers:
+            restorer()
+
+    def _keep(self, value: Any, what: str, most_bytes: float, depth: int, most_items: float) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        items: Any = ()
+        if isinstance(value, Tensor):
+            self._keep_tensor(value, what, most_bytes)
+        elif isinstance(value, Module):
+            for buffer in value._buffers.values():
+                if buffer is not None:
+                    self._keep(buffer, "a buffer", inf, 0, 0)
+            self.keep_bindings(value)
+            items, depth = (
+                [*value._modules.values(), *value._parameters.values(), *vars(value).values()],
+                _DEEPEST_NESTING,
+            )
+        elif isinstance(value, CONTAINERS):
+            self._containers.append((value, list(value.items()) if isinstance(value, dict) else list(value)))
+            if len(value) <= most_items:
+                items = value.values() if isinstance(value, dict) else value
+        elif isinstance(value, tuple):
+            items = value if len(value) <= most_items else ()
+        elif isinstance(value, numpy.ndarray):
+            if value.flags.writeable and value.nbytes <= MOST_ATTRIBUTE_BYTES:
+                self._restorers.append(partial(numpy.copyto, value, value.copy()))
+        elif is_record(type(value)):
+            slots = slots_of(value)
+            self._restorers += [partial(object.__setattr__, value, *slot) for slot in slots.items()]
+            items = [getattr(value, "__dict__", None), *slots.values()]
+        elif restorer := keep_generator(value):
+            self._restorers.append(restorer)
+        for item in items if depth else ():
+            if type(item) in _ATOMS:
+                continue
+            if isinstance(item, CONTAINERS) and not item:  # every module has a dozen empty hook tables
+                self._empties.append(item)
+            else:
+                self._keep(item, what, most_bytes, depth - 1, most_items)
+
+    def _keep_tensor(self, tensor: Tensor, what: str, most_bytes: float) -> None:
+        if is_lazy(tensor):
+            self._lazy.append(tensor)
+        elif isinstance(tensor, Parameter):
+            self._parameters.append(tensor)
+            self._tensors.append(KeptTensor(tensor, _PARAMETER, copy=False))
+        elif not (tensor.is_inference() or tensor.is_meta):
+            copy = most_bytes == inf or (most_bytes > 0 and viewed_bytes(tensor) <= most_bytes)
+            self._tensors.append(KeptTensor(tensor, what, copy))
+
+
+def _rebind_gradient(parameter: Tensor, reference: "weakref.ref[Tensor]") -> None:
+    parameter.grad = reference()
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if isinstance(container, dict):
+        # Item by item, and only what differs: some dict subclasses count on update, or forbid changes.
+        contents = dict(contents)
+        if list(container) != list(contents):
+            container.clear()
+        for key, value in contents.items():
+            if key not in container or container[key] is not value:
+                container[key] = value
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(contents)

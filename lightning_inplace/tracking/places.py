@@ -1,0 +1,106 @@
+"""Where an operation ran, captured cheaply. Lines and source are looked up only when something is reported."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from types import CodeType, FrameType
+
+from lightning_inplace.origins import is_plumbing
+
+Instruction = tuple[CodeType, int]
+
+
+@dataclass(frozen=True)
+class ModuleInfo:
+    """A module's name in the model, and its class."""
+
+    name: str
+    cls: type | None = None
+
+
+def instructions_below(frame: FrameType | None, anchor: int) -> list[Instruction]:
+    """What is running from `frame` outwards, up to the frame whose id is `anchor`."""
+    found = []
+    while frame is not None and id(frame) != anchor:
+        found.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return found
+
+
+class Call:
+    """One call of a module. It holds the stack down to itself, so each operation inside walks only a frame or two."""
+
+    __slots__ = ("anchor", "flagged_input", "instructions", "module", "parent", "path")
+
+    def __init__(self, parent: "Call | None", module: ModuleInfo, path: tuple[str, ...], frame: FrameType | None):
+        self.parent = parent
+        self.module = module
+        self.path = path
+        self.anchor = id(frame)
+        self.instructions = instructions_below(frame, parent.anchor if parent else 0)
+        # The id of the first argument, if the module has `inplace=True`.
+        self.flagged_input = 0
+
+
+class Place:
+    """One execution of one operation. `first_node` to `end_node` are the sequence numbers of the nodes that it made."""
+
+    end_node: float = float("inf")
+
+    def __init__(self, call: Call, frame: FrameType | None, op: str, serial: int, first_node: int) -> None:
+        self.call = call
+        self.instructions = instructions_below(frame, call.anchor)
+        self.op = op
+        self.serial = serial
+        self.first_node = first_node
+
+    @property
+    def module(self) -> str:
+        return self.call.module.name
+
+    def stack(self) -> Iterator[Instruction]:
+        """Innermost first."""
+        yield from self.instructions
+        call: Call | None = self.call
+        while call is not None:
+            yield from call.instructions
+            call = call.parent
+
+    @cached_property
+    def innermost(self) -> Instruction:
+        """The instruction that a Site names."""
+        return next((each for each in self.stack() if not is_plumbing(each[0].co_filename)), next(self.stack()))
+
+    @cached_property
+    def key(self) -> tuple[object, ...]:
+        """Equal for the executions of one site."""
+        code, offset = self.innermost
+        return code.co_filename, position(code, offset), self.module, self.op
+
+    @property
+    def line(self) -> int:
+        return position(*self.innermost)[0]
+
+    @property
+    def compiled(self) -> bool:
+        """True if this would run as compiled code. Only a replay, which runs it eagerly, sees such places."""
+        return any(code.co_name == "compile_wrapper" for code, _ in self.stack())
+
+    def passes_through(self, folder: str) -> bool:
+        return any(folder in code.co_filename.replace("\\", "/") for code, _ in self.stack())
+
+
+_positions: dict[int, tuple[CodeType, list[tuple[int, int, int, int]]]] = {}
+_MOST_CACHED_FUNCTIONS = 4096
+
+
+def position(code: CodeType, offset: int) -> tuple[int, int, int, int]:
+    """An instruction's first line, last line, and its first and end columns in UTF-8 bytes."""
+    # Keyed by id, because hashing a code object reads all of it.
+    if id(code) not in _positions:
+        if len(_positions) > _MOST_CACHED_FUNCTIONS:
+            _positions.clear()
+        first = code.co_firstlineno
+        table = [(line or first, last or first, start or 0, end or 0) for line, last, start, end in code.co_positions()]
+        _positions[id(code)] = code, table
+    return _positions[id(code)][1][offset // 2]

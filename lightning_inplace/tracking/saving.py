@@ -1,0 +1,130 @@
+"""Saved-tensor hooks. They switch off PyTorch's version check, so `unpack` makes the same check itself."""
+
+import weakref
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.autograd.function import BackwardCFunction
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_inplace.tracking.ledger import take_fingerprints
+from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.reach import WATCHED_SAVES
+from lightning_inplace.tracking.records import Save
+from lightning_inplace.tracking.tensors import copy_of, geometry_of, is_dense, tensors_in
+
+if TYPE_CHECKING:
+    from lightning_inplace.tracking.recorder import Recorder
+
+
+class UsersParcel(NamedTuple):
+    """What the user's own pack hook made, with our record of it."""
+
+    save: Save
+    packed: object
+    unpack: Callable[[Any], Tensor]
+
+
+class SaveHooks:
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        # Checkpointing recomputes a tensor, and hands it over when an earlier save is unpacked.
+        self._recomputed = WeakIdKeyDictionary()
+
+    def pack(self, tensor: Tensor) -> Save | UsersParcel:
+        recorder, began = self._recorder, perf_counter()
+        operation = recorder.operation
+        assert operation is not None
+        with DisableTorchFunction():
+            save = self._record(operation, tensor)
+            kept = copy_of(tensor) if recorder.copy_at_once and recorder.copy_at_once(save) else tensor
+            if operation.users_hooks is None:
+                # Autograd keeps leaves and inputs themselves, so it follows `.data = ...`. An output would be a cycle.
+                itself = kept.is_leaf or operation.version_before(kept) == save.version
+                save.tensor = kept if itself else kept.detach()
+            elif kept is tensor and is_dense(tensor):
+                save.geometry = geometry_of(tensor)
+            if kept is not tensor:
+                save.version = kept._version
+            if operation.users_hooks is None:
+                self._announce(operation, save, tensor, kept)
+                recorder.overhead += perf_counter() - began
+                return save
+        pack, unpack = operation.users_hooks
+        packed = pack(kept)
+        with DisableTorchFunction():
+            if save.in_backward and isinstance(packed, Tensor):
+                self._recomputed[packed] = save
+            self._announce(operation, save, tensor, packed)
+        return UsersParcel(save, packed, unpack)
+
+    def unpack(self, parcel: Save | UsersParcel) -> Tensor:
+        recorder = self._recorder
+        if type(parcel) is not Save:
+            return self._unpack_users(parcel)  # type: ignore[arg-type]
+        tensor = parcel.tensor
+        assert tensor is not None
+        with DisableTorchFunction():
+            if tensor._version != parcel.version:
+                return recorder.faults.stale(parcel, tensor)
+            if parcel.fingerprint is not None:
+                recorder.faults.compare_values(parcel, tensor)
+        for listener in recorder.on_unpacked:
+            listener(parcel)
+        return tensor
+
+    def adopt(self, operation: Operation, result: object) -> None:
+        """Takes over what a custom Function has just saved.
+
+        Hooks hand backward a new tensor object, without the `.grad` and attributes that such a Function may rely on.
+        So tensors that have those stay with autograd, and are only watched.
+        """
+        nodes = (tensor.grad_fn for tensor in tensors_in(result, depth=1))
+        node: Any = next((node for node in nodes if isinstance(node, BackwardCFunction)), None)
+        if node is None or node._sequence_nr() < operation.first_node:
+            return
+        for raw in node._raw_saved_tensors:
+            tensor = None if raw is None or raw.unpack_hook else raw.data
+            if tensor is None:
+                continue
+            if (tensor.is_leaf and tensor.requires_grad) or vars(tensor) or type(tensor) is not Tensor:
+                if not (self._recorder.patched_here and self._recorder.patched_here(operation)):
+                    save = self._record(operation, tensor)
+                    save.watched = weakref.ref(tensor)
+                    node.metadata.setdefault(WATCHED_SAVES, []).append(save)
+                    self._announce(operation, save, tensor, tensor)
+                    continue
+            raw.register_hooks(self.pack, self.unpack)
+
+    def _record(self, operation: Operation, tensor: Tensor) -> Save:
+        save = self._recorder.ledger.add_save(operation, tensor)
+        if operation.targets and operation.version_before(tensor) not in (None, save.version):
+            save.is_result = True
+        if self._recorder.passes:
+            save.in_backward = True
+        return save
+
+    def _announce(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
+        try:
+            if save.memory.exposure is not None:
+                take_fingerprints(save.memory)
+            for listener in self._recorder.on_saved:
+                listener(operation, save, tensor, kept)
+        except Exception:
+            self._recorder.stumbled()
+
+    def _unpack_users(self, parcel: UsersParcel) -> Tensor:
+        """PyTorch checks nothing here, so a change is only noted."""
+        recorder = self._recorder
+        for listener in recorder.on_unpacked:
+            listener(parcel.save)
+        tensor = parcel.unpack(parcel.packed)
+        if isinstance(tensor, Tensor):
+            with DisableTorchFunction():
+                save = self._recomputed.get(tensor, parcel.save)
+                if save.fingerprint is not None and recorder.ledger.find(tensor) is save.memory:
+                    recorder.faults.compare_values(save, tensor)
+        return tensor
