@@ -8,21 +8,24 @@ export function audit(entries, trackedBatches) {
   if (!entries.length) {
     return trackedBatches && heading("Audit", "No in-place operation touched the graph in the steps seen.");
   }
-  const all = sum(entries, (entry) => entry.count);
-  const safe = sum(entries, (entry) => (entry.safe ? entry.count : 0));
   return [
     heading(
       "Audit",
-      `${number(safe)} of ${number(all)} in-place sites safe in the steps seen. ` +
+      `${safeShare(entries)} in-place sites safe in the steps seen. ` +
         "Only bytes that would be kept until backward lower the peak.",
     ),
     table("audit", ["Verdict", "Where", "Why", "Spares"], entries.map(row)),
   ];
 }
 
+export function safeShare(entries) {
+  const safe = sum(entries, (entry) => (entry.safe ? entry.count : 0));
+  return `${number(safe)} of ${number(sum(entries, (entry) => entry.count))}`;
+}
+
 function row({ site, safe, kept, reason, spared_bytes: spared }) {
   const [frame] = site.frames;
-  const fate = h("div.muted", {}, kept ? "kept until backward" : "freed at once");
+  const fate = h("div.muted", {}, kept ? "would be kept until backward" : "would be freed at once");
   return h(
     "tr",
     {},

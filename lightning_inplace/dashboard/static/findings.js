@@ -52,7 +52,8 @@ function story({ kind, save, write, tensor, silent, possible, write_seen: writeS
   const counted = saved !== current;
   const type = tensor && [", ", h("code", {}, `${tensor.dtype}[${tensor.shape.join(", ")}]`)];
   const what = [tensor?.role || "a tensor", type];
-  const reader = tensor?.needed_by ? h("code", {}, tensor.needed_by) : "Backward";
+  // The graph node's own name can be a wrapper's, such as CopySlices, which tells the reader nothing.
+  const reader = h("span", { title: tensor?.needed_by }, save?.op ? [actor(save), "'s backward"] : "Backward");
   return h(
     "ol.story",
     { "aria-label": "What happened to the tensor" },

@@ -1,7 +1,8 @@
 // The verdict and the totals at the top of the page.
 
+import { safeShare } from "./audit.js";
 import { h } from "./dom.js";
-import { duration, number, plural, sentence, size, sum } from "./format.js";
+import { duration, number, plural, sentence, size } from "./format.js";
 
 const TONES = { ok: "good", repaired: "good", warned: "warning", failed: "bad" };
 
@@ -17,14 +18,12 @@ export function overview(report, step) {
 }
 
 function totals({ whole_step: step, peak_allocated_bytes: peak, audit }) {
-  const safe = audit.filter((entry) => entry.safe);
-  const spared = sum(safe, (entry) => (entry.kept ? entry.spared_bytes : 0));
   return [
     step && total("Forward", duration(step.forward_ms)),
     step && total("Backward", step.backward_ms ? duration(step.backward_ms) : "–"),
     step && total("Kept for backward", size(step.saved_bytes)),
     peak != null && total("Allocator peak", size(peak)),
-    safe.length && total("Spared by safe in-place", size(spared)),
+    audit.length && total("Safe in-place sites", safeShare(audit)),
   ];
 }
 
