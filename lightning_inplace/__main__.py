@@ -1,0 +1,6 @@
+"""`python -m lightning_inplace`, the form that torchrun can start."""
+
+from lightning_inplace.cli import main
+
+if __name__ == "__main__":
+    main()
