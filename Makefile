@@ -1,0 +1,43 @@
+PYTHON ?= python3
+TORCH := torch==2.13.0
+OLDEST := torch==2.8.0 lightning==2.5.2 pytorch-lightning==2.5.2
+PYTEST := -m pytest -n 2
+
+.PHONY: demo test lint bench compat compat-oldest compat-newest
+
+demo: .venv/demo.installed
+	@.venv/bin/python examples/demo.py
+
+test: .venv/dev.installed
+	.venv/bin/python $(PYTEST)
+
+lint: .venv/dev.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: .venv/dev.installed
+	.venv/bin/python benchmarks/run.py
+
+# Not run by CI: each environment has a torch of its own, which takes several GB.
+compat: compat-oldest compat-newest
+
+compat-oldest: | .venv-oldest/bin/python
+	.venv-oldest/bin/python -m pip install --quiet $(OLDEST) --editable ".[dev]"
+	.venv-oldest/bin/python $(PYTEST)
+
+compat-newest: | .venv-newest/bin/python
+	.venv-newest/bin/python -m pip install --quiet --upgrade torch lightning pytorch-lightning --editable ".[dev]"
+	.venv-newest/bin/python $(PYTEST)
+
+.venv/bin/python .venv-oldest/bin/python .venv-newest/bin/python:
+	@$(PYTHON) -m venv $(@:/bin/python=)
+
+.venv/demo.installed: pyproject.toml | .venv/bin/python
+	@echo "Installing PyTorch, Lightning and TensorBoard into .venv. This takes a few minutes, once."
+	@.venv/bin/python -m pip install --quiet $(TORCH) --editable .
+	@touch $@
+
+.venv/dev.installed: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet $(TORCH) --editable ".[dev]"
+	@touch $@ .venv/demo.installed
