@@ -1,0 +1,99 @@
+"""Each example fails for the reason that it gives, and trains once it is fixed."""
+
+import linecache
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lightning_inplace import InplaceError, InplaceWarning, Report
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+CONFIG = ["fit", "--config", str(EXAMPLES / "lightning_cli" / "config.yaml")]
+
+# Each script's arguments, the one that switches repair on, and the line at fault.
+TRAINERS = {
+    "transformer_dropout.py": ([], "--fix", "hidden = self.hidden_dropout(hidden)"),
+    "detector_head.py": ([], "--fix", "predicted = self.head("),
+    "span_labels.py": ([], "--fix", "position += QUESTION_LENGTH"),
+    "encoder_unsqueeze.py": ([], "--fix", "context.unsqueeze_(0)"),
+    "lane_rows.py": ([], "--fix", "features[:, :, [row]] = "),
+    "huggingface_head.py": ([], "--fix", "pooled /= self.temperature"),
+    "lightning_cli/train.py": (CONFIG, "--trainer.callbacks.fix=true", "hidden *= self.value(inputs)"),
+}
+
+
+@pytest.fixture
+def run(monkeypatch):
+    def run_example(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+    return run_example
+
+
+def run_in_own_process(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300)
+
+
+def report(version=0):
+    return Report.load(f"lightning_logs/version_{version}/inplace")
+
+
+def assert_blames(conflicts, source):
+    (line,) = {linecache.getline(conflict.write.file, conflict.write.line).strip() for conflict in conflicts}
+    assert line.startswith(source)
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_it_is_diagnosed_and_then_repaired(run, name):
+    arguments, fix, culprit = TRAINERS[name]
+    with pytest.raises(InplaceError) as raised:
+        run(name, *arguments)
+    assert_blames(raised.value.conflicts, culprit)
+    run(name, *arguments, fix)
+    assert report(version=1).status == "repaired"
+
+
+def test_the_library_is_named_as_the_saver_along_with_the_users_line(run):
+    with pytest.raises(InplaceError) as raised:
+        run("huggingface_head.py")
+    (conflict,) = raised.value.conflicts
+    assert conflict.save.module == "bert.pooler.activation"
+    assert [Path(frame.file).name for frame in conflict.save.frames] == ["modeling_bert.py", "huggingface_head.py"]
+
+
+def test_lost_messages_get_a_warning_and_no_patch(run):
+    with pytest.warns(InplaceWarning, match="temporary copy"):
+        run("lane_rows.py", "--add", "--fix")
+    assert_blames(report().conflicts, "features[:, :, [row]].add_(message)")
+    assert (report().status, report().patches) == ("warned", [])
+
+
+def test_plain_loop(run, capsys):
+    with pytest.raises(InplaceError) as raised:
+        run("plain_loop.py")
+    assert_blames(raised.value.conflicts, "out += x")
+    run("plain_loop.py", "--fix")
+    assert "20 batches tracked" in capsys.readouterr().out
+
+
+def test_hydra():
+    """Hydra takes over the process's logging, so it gets a process of its own."""
+    assert run_in_own_process("hydra_config/train.py").returncode == 1
+    assert_blames(report().conflicts, "code.add_(")
+    repaired = run_in_own_process("hydra_config/train.py", "guard.fix=true")
+    assert repaired.returncode == 0, repaired.stdout
+    assert report(version=1).status == "repaired"
+
+
+def test_the_demo_tells_its_story_in_order_and_briefly():
+    demo = run_in_own_process("demo.py")
+    assert demo.returncode == 0, demo.stdout
+    story = ["InplaceError", "patched", "The loss fell", "tensorboard --logdir lightning_logs"]
+    assert sorted(story, key=demo.stdout.index) == story
+    assert len(demo.stdout.splitlines()) <= 50
+    assert [report(version).status for version in (0, 1)] == ["failed", "repaired"]
