@@ -10,7 +10,7 @@ STANDARD_SENTENCE = "one of the variables needed for gradient computation has be
 
 # Writes that PyTorch refuses at once. The first match counts.
 _REFUSALS = (
-    ("BackwardHookFunctionBackward is a view", Kind.BACKWARD_HOOK),
+    ("of BackwardHookFunction", Kind.BACKWARD_HOOK),
     ("leaf Variable that requires grad is being used in an in-place operation", Kind.LEAF),
     ("is being modified inplace", Kind.PROTECTED_VIEW),
     ("another view of its base has been modified inplace", Kind.PROTECTED_VIEW),

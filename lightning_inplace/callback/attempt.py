@@ -127,9 +127,8 @@ class Attempt:
         trouble = error is not None or bool(ballot.rejected)
         news = trouble or ballot.findings.conflicts or (ballot.compiled and self._sight is Sight.REPLAY)
         self._round.post(ballot if news else None, trouble)
-        if error is not None and (
-            not isinstance(error, Exception) or (ballot.crash and self._sight is not Sight.REPLAY)
-        ):
+        is_replays_crash = self._sight is Sight.REPLAY and isinstance(error, Exception)
+        if error is not None and ballot.crash and not is_replays_crash:
             fit.session.end_profile(succeeded=False)
             raise error
         patience = (PATIENCE_WITH_FIX_SECONDS if fit.fix else PATIENCE_SECONDS) if trouble else None
@@ -140,8 +139,13 @@ class Attempt:
         fit.session.end_profile(outcome.completed)
         return outcome
 
+    @property
+    def saw_everything(self) -> bool:
+        interception = self._interception
+        return interception is not None and self._sight is not Sight.PATCHES and not interception.missed_some
+
     def _set_up(self, cleanup: ExitStack, kwargs: dict[str, Any]) -> None:
-        fit, patches, session = self._fit, self._fit.patches, self._fit.session
+        patches, session = self._fit.patches, self._fit.session
         if patches.has(Action.COPY_BATCH) and "batch" in kwargs:
             cleanup.callback(kwargs.__setitem__, "batch", kwargs["batch"])
             kwargs["batch"], self._batch_bytes = private_batch(kwargs["batch"])
@@ -175,7 +179,8 @@ class Attempt:
                 self._trial.settle()
                 if self._trial.rejected:
                     raise _CutShort
-            if gated or self._sight is Sight.REPLAY:
+            # Stopping early spares the user's gradient hooks a second call, and other ranks a wait.
+            if gated or fit.fix or self._sight is Sight.REPLAY:
                 faults.check_ahead()
         self._pass_gate(gated)
         faults.finish_backward = gated
@@ -206,7 +211,7 @@ class Attempt:
             ballot.crash = f"{type(error).__name__}: {error}"
         elif isinstance(error, InplaceError):
             ballot.torch_message = error.torch_message
-            ballot.diagnosed = interception is not None and not interception.missed_some
+            ballot.diagnosed = self.saw_everything
         else:
             ballot.torch_message, ballot.diagnosed = str(error), False
         return ballot

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
@@ -61,6 +62,13 @@ def keep_loop_state(trainer: Trainer, snapshot: Snapshot) -> None:
         snapshot.keep(loops.automatic_optimization.optim_progress)
     else:
         snapshot.keep(loops.manual_optimization.optim_step_progress)
+
+
+def close_optimizer_step(trainer: Trainer) -> None:
+    """A manual step that raised inside `optimizer.step(closure)` has left the profiler's action open."""
+    if not trainer.lightning_module.automatic_optimization:
+        with suppress(ValueError):  # the profilers' word for an action that is not open
+            trainer.profiler.stop("optimizer_step")
 
 
 def open_optimizer_steps(trainer: Trainer) -> int:

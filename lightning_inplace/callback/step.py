@@ -65,7 +65,7 @@ class Step:
         watching = [before] if before is not None and self._fit.fix and sight is not Sight.PATCHES else []
         attempt = Attempt(self._fit, sight, self._together, [*watching, *observers])
         outcome = attempt.run(self._step, self._kwargs, profile and self._tracked and self._fit.profile)
-        if before is not None and not outcome.diagnosed:
+        if before is not None and not attempt.saw_everything:
             before.has_missed_a_run = True
         return outcome
 
@@ -89,7 +89,10 @@ class Step:
         self._fail(first, diagnosis, notes)
 
     def _run_again(self) -> Outcome:
-        self._restore()
+        try:
+            self._restore()
+        except _GiveUp as reason:
+            raise RuntimeError(f"lightning-inplace could not undo a failed repair: {reason}") from None
         outcome = self._attempt(self._sight)
         if outcome.error is not None:
             raise outcome.error
@@ -109,8 +112,7 @@ class Step:
                 return self._as_compiled(outcome) if outcome.compiled else outcome
             if not outcome.diagnosed:
                 raise _GiveUp(f"the retry failed with: {outcome.torch_message}")
-            if not (outcome.rejected and outcome.torch_message == "") or outcome.findings.conflicts:
-                self._conflicts += outcome.findings.conflicts
+            self._conflicts += outcome.findings.conflicts
             if any(rule.write_was_refused for rule in outcome.rejected):
                 raise _GiveUp("other code reads the tensor afterwards, so inplace=False could change the model")
         raise _GiveUp(f"there were still new faults after {MOST_RETRIES} retries")
@@ -120,8 +122,10 @@ class Step:
         patches = self._fit.patches
         if patches.has(Action.RUN_EAGERLY):
             return eager
-        outcome = self._retry(eager, self._sight)
-        if not outcome.completed:
+        # If a patch for a silent fault missed, no error would show it.
+        is_checked = not any(conflict.silent and conflict.patchable for conflict in self._conflicts)
+        outcome = self._retry(eager, self._sight) if is_checked else eager
+        if not (is_checked and outcome.completed):
             write = self._conflicts[0].write
             patches.add(Rule(Action.RUN_EAGERLY.value, Spot(write.module, write.op, "", write.line), site=write))
             outcome = self._retry(outcome, Sight.REPLAY)
@@ -168,9 +172,7 @@ class Step:
         assert self._before is not None
         objection = None
         try:
-            if not self._fit.model.automatic_optimization:
-                for _ in range(internals.open_optimizer_steps(self._trainer) - self._fit.open_optimizer_steps):
-                    self._trainer.profiler.stop("optimizer_step")
+            internals.close_optimizer_step(self._trainer)
             strategies.reset(self._trainer)
             self._before.restore()
             self._fit.patches.set_flags()
@@ -202,10 +204,6 @@ class Step:
         self._agree("the step changed a batch too large to copy" if BATCH in self._before.lost() else None)
         self._before.has_missed_a_run = True
         failed.release()
-        if not self._fit.model.automatic_optimization:
-            for _ in range(internals.open_optimizer_steps(self._trainer) - self._fit.open_optimizer_steps):
-                self._trainer.profiler.stop("optimizer_step")
-            self._fit.open_optimizer_steps = internals.open_optimizer_steps(self._trainer)
         strategies.reset(self._trainer)
         after = keeping.for_retry(self._trainer, self._kwargs["batch"], self._fit.batch_index, optimizers=True)
         try:
@@ -222,7 +220,8 @@ class Step:
                 after.restore()
 
     def _steps_advice(self) -> str:
-        return f"InplaceGuard(steps={self._fit.steps_done + 1}) would track this step."
+        steps = self._fit.steps_done + 1
+        return f"InplaceGuard(steps={steps}), or LIGHTNING_INPLACE_STEPS={steps}, would track this step."
 
     def _fail(self, first: Outcome, diagnosis: Outcome, notes: list[str]) -> NoReturn:
         fit, ballots = self._fit, diagnosis.ballots

@@ -79,12 +79,12 @@ def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
                 f"into one call.\n{_NOT_A_RELU}."
             )
         case Kind.BUFFER:
-            return f"the step changes the buffer {name} after using it. Use a `.clone()` of it, or update it after backward."
+            return f"the step changes {name} after using it. Use a `.clone()` of it, or update it after backward."
         case Kind.BATCH:
             beside = f"\n{_SHARED_COUNTER}" if clash.beside else ""
             return (
                 f"the step writes into its own batch, and so changes an in-memory data set in every epoch. "
-                f"{_capital(_out_of_place(write, save))}.{beside}"
+                f"{_capital(_out_of_place(write))}.{beside}"
             )
         case Kind.SHAPE_ONLY:
             op = write.place.op
@@ -94,7 +94,7 @@ def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
                 "pass a `.clone()` of the view on the saving line, or collect the pieces in a list and torch.stack "
                 f"them.\n{_SHARED_COUNTER}"
             )
-    return f"{_out_of_place(write, save)}.{_remarks(clash, write, save)}"
+    return f"{_out_of_place(write)}.{_remarks(clash, write, save)}"
 
 
 def _capital(text: str) -> str:
@@ -108,7 +108,7 @@ def _switch(write: Write) -> str:
     return "set inplace=False on " + (name if name.rpartition(".")[2].isdecimal() else name.rpartition(".")[2])
 
 
-def _out_of_place(write: Write, save: Save) -> str:
+def _out_of_place(write: Write) -> str:
     around = nodes_around(write.place.innermost)
     node = around[0] if around else None
     match spelling_of(write):
@@ -119,10 +119,11 @@ def _out_of_place(write: Write, save: Save) -> str:
                     f"maths: line {reader[1]} reads `{reader[0]}` and sees this write"
                 )
             return _switch(write)
-        case Kind.AUGMENTED_ASSIGNMENT if isinstance(node, ast.AugAssign) and not isinstance(
-            node.target, ast.Subscript
-        ):
-            return f"write out of place: `{ast.unparse(node.target)} = {ast.unparse(ast.BinOp(node.target, node.op, node.value))}`"
+        case Kind.AUGMENTED_ASSIGNMENT if isinstance(node, ast.AugAssign):
+            if not isinstance(node.target, ast.Subscript):
+                value = ast.unparse(ast.BinOp(node.target, node.op, node.value))
+                return f"write out of place: `{ast.unparse(node.target)} = {value}`"
+            node = node.target
         case Kind.UNDERSCORE_METHOD if write.place.op not in ("copy_", "zero_", "fill_"):
             return f"use `{write.place.op[:-1]}` without the underscore, and keep its result"
         case Kind.OUT_ARGUMENT:

@@ -20,7 +20,7 @@ def kind_of(clash: Clash, write: Write | None, step: int) -> Kind:
     if write is None:
         return Kind.UNCOUNTED_WRITE if clash.silent else Kind.UNSEEN
     if owner is Owner.PARAMETER or (write.to_leaf and owner is not Owner.BATCH):
-        return Kind.OPTIMIZER_STEP if write.place.passes_through("torch/optim/") else Kind.PARAMETER
+        return Kind.OPTIMIZER_STEP if write.place.in_optimizer else Kind.PARAMETER
     if not write.counted:
         return Kind.UNCOUNTED_WRITE
     if write.shape_only:

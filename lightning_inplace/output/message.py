@@ -1,5 +1,6 @@
 """The text of errors, warnings and patch notices."""
 
+import re
 import textwrap
 import unicodedata
 from collections.abc import Iterable
@@ -132,9 +133,13 @@ def _columns(text: str) -> int:
 
 def _labelled(label: str, text: str) -> list[str]:
     room = _WIDTH - len(_MARGIN)
+    # Code in backticks stays on one line, so that it can be copied.
+    paragraphs = (
+        re.sub("`.*?`", lambda code: code[0].replace(" ", "\0"), printable(each)) for each in text.splitlines()
+    )
     first, *rest = [
-        line
-        for paragraph in text.splitlines()
-        for line in textwrap.wrap(printable(paragraph), room, break_long_words=False, break_on_hyphens=False)
+        line.replace("\0", " ")
+        for paragraph in paragraphs
+        for line in textwrap.wrap(paragraph, room, break_long_words=False, break_on_hyphens=False)
     ] or [""]
     return [f"  {label:<8} {first}", *(_MARGIN + line for line in rest)]

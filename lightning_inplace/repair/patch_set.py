@@ -4,11 +4,15 @@ from dataclasses import asdict
 from typing import Any
 
 from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_inplace.repair.rules import Remedy, Rule
 from lightning_inplace.report import Action, Patch, from_plain
 
 STATE_VERSION = 1
+
+# Tells a flag that an earlier fit switched from one that the author did.
+_ever_switched = WeakIdKeyDictionary()
 
 _DESCRIPTIONS: dict[str, str] = {
     Action.SWITCH_FLAG: "set inplace=False",
@@ -92,9 +96,11 @@ class PatchSet:
         for plain in state["rules"]:
             rule = from_plain(Rule, plain)
             module = modules.get(rule.write.module)
-            if module is not None and (rule.action != Action.SWITCH_FLAG or getattr(module, "inplace", None) is True):
+            is_on = module is not None and (getattr(module, "inplace", None) is True or module in _ever_switched)
+            if is_on or (module is not None and rule.action != Action.SWITCH_FLAG):
                 self.add(rule, plain["extra_bytes"])
 
     def _set_flag(self, rule: Rule, inplace: bool) -> None:
         if rule.action == Action.SWITCH_FLAG:
-            self._model.get_submodule(rule.write.module).inplace = inplace  # type: ignore[assignment]
+            module = self._model.get_submodule(rule.write.module)
+            module.inplace = _ever_switched[module] = inplace  # type: ignore[assignment]

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from lightning_inplace.repair.copying import aliased_copies
-from lightning_inplace.repair.rules import Rule, Spot
+from lightning_inplace.repair.rules import EVERY_SLOT, Rule, Spot
 from lightning_inplace.report import Action
 from lightning_inplace.tracking.interception import COMPILED_CALL
 from lightning_inplace.tracking.ledger import Ledger, fresh_saved_bytes
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
-from lightning_inplace.tracking.records import Memory, Save
+from lightning_inplace.tracking.records import Memory, Owner, Save
 from lightning_inplace.tracking.tensors import storage_bytes, tensors_in
 
 
@@ -76,8 +76,11 @@ class Patcher(Observer):
         self._copied.clear()
 
     def _rule_at_once(self, save: Save) -> Rule | None:
-        rules = self._by_save.get((save.place.module, save.place.op), ())
-        return next((rule for rule in rules if rule.slot == save.slot and rule.save == Spot.of(save.place)), None)
+        if save.memory.owner is not Owner.PARAMETER:
+            for rule in self._by_save.get((save.place.module, save.place.op), ()):
+                if rule.slot in (save.slot, EVERY_SLOT) and rule.save == Spot.of(save.place):
+                    return rule
+        return None
 
     def _is_kept(self, memory: Memory) -> bool:
         held = (save.held() for save in memory.live_saves())
@@ -85,14 +88,14 @@ class Patcher(Observer):
 
     def _copy_saves(self, memory: Memory, rules: list[Rule]) -> None:
         due: list[tuple[Save, Tensor, Rule]] = []
-        for save in memory.live_saves():
+        for save in () if memory.owner is Owner.PARAMETER else memory.live_saves():
             if save.first_write is not None and save.first_write.counted:
                 break
             rule = next((rule for rule in rules if _covers(rule, save)), None)
+            tensor = save.tensor
             # A save that is stale already must go on to fail.
-            if rule and (tensor := save.tensor) is not None and tensor._version == save.version:
-                if self._ledger.find(tensor) is memory:
-                    due.append((save, tensor, rule))
+            if rule and tensor is not None and tensor._version == save.version and self._ledger.find(tensor) is memory:
+                due.append((save, tensor, rule))
         if due:
             copies = aliased_copies([tensor for _, tensor, _ in due], share_only_if_smaller=True)
             for (save, _, _), copy in zip(due, copies, strict=True):

@@ -9,6 +9,8 @@ from lightning_inplace.report import Action, Site
 from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import Clash, Owner, Write
 
+EVERY_SLOT = -1
+
 
 @dataclass(frozen=True)
 class Spot:
@@ -59,10 +61,19 @@ def remedies_for(clashes: list[Clash], all_writes: list[Write], sites: Sites, st
     culprits = {write.place.key for clash in clashes for write in clash.writes}
     # One flag rules every call of its module, and harmless calls are to stay in place.
     shared = {write.place.module for write in all_writes if write.place.key not in culprits}
+    # A possible clash is patched only if its two lines are sure to clash elsewhere. Otherwise a retry will tell.
+    certain = {_lines(clash) for clash in clashes if not clash.possible}
     remedies = (
-        _remedy(clash, shared, sites) if is_patchable(clash, step) else Remedy(silent=clash.silent) for clash in clashes
+        _remedy(clash, shared, sites) if is_patchable(clash, step) else Remedy(silent=clash.silent)
+        for clash in clashes
+        if _lines(clash) in certain
     )
     return list(dict.fromkeys(remedies))
+
+
+def _lines(clash: Clash) -> tuple[object, ...]:
+    places = (clash.save and clash.save.place, clash.writes[0].place if clash.writes else None)
+    return tuple(place and (place.innermost[0].co_filename, place.line, place.op) for place in places)
 
 
 def _remedy(clash: Clash, shared: set[str], sites: Sites) -> Remedy:
@@ -74,11 +85,12 @@ def _remedy(clash: Clash, shared: set[str], sites: Sites) -> Remedy:
         action = Action.SWITCH_FLAG if write and write.by_module_flag else Action.SWITCH_ARGUMENT
         return Remedy(Rule(action.value, spot, write_was_refused=True, site=site))
     switch = None
-    if write and write.by_module_flag and place.module not in shared and not clash.silent:
-        if save.memory.owner is Owner.STEP:
-            switch = Rule(Action.SWITCH_FLAG.value, spot, site=site, saved_in_place=write.fresh_saved_bytes)
-    at_once = write is None or clash.silent or place is save.place or place.compiled
-    slot = save.slot if at_once else None
+    may_switch = place.module not in shared and save.memory.owner is Owner.STEP and not clash.silent
+    if write and write.by_module_flag and may_switch:
+        switch = Rule(Action.SWITCH_FLAG.value, spot, site=site, saved_in_place=write.fresh_saved_bytes)
+    slot = save.slot if write is None or place is save.place or place.compiled else None
+    if clash.silent:  # slots shift when a layer is frozen, and here no error would show that the patch had missed
+        slot = EVERY_SLOT
     copies = [Rule(Action.COPY_SAVED.value, spot, Spot.of(save.place), slot, save.place.compiled, site=site)]
     if save.memory.owner is Owner.BATCH:
         copies.append(Rule(Action.COPY_BATCH.value, spot, site=site))

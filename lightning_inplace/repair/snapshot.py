@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
-from lightning_inplace.repair.contents import CONTAINERS, is_record, slots_of
+from lightning_inplace.repair.contents import CONTAINERS, contents_of, is_record, slots_of
 from lightning_inplace.repair.kept_tensor import KeptTensor
 from lightning_inplace.repair.randomness import keep_generator, keep_randomness
 from lightning_inplace.tracking.observer import Observer
@@ -129,7 +129,8 @@ class Snapshot(Observer):
     def restore(self) -> None:
         self._in_forward = True
         for container in self._empties:
-            container.clear()
+            if container:
+                container.clear()
         for container, contents in self._containers:
             _refill(container, contents)
         for kept in self._tensors:
@@ -165,7 +166,9 @@ class Snapshot(Observer):
         elif is_record(type(value)):
             slots = slots_of(value)
             self._restorers += [partial(object.__setattr__, value, *slot) for slot in slots.items()]
-            items = [getattr(value, "__dict__", None), *slots.values()]
+            if hasattr(value, "__dict__"):
+                self.keep_bindings(value)
+            items = contents_of(value)
         elif restorer := keep_generator(value):
             self._restorers.append(restorer)
         for item in items if depth else ():

@@ -39,6 +39,10 @@ class Trial(Observer):
 
     def starting(self, operation: Operation) -> None:
         self.settle()
+        rule = self._flags.get(operation.call.module.name)
+        # Anything else that runs inside the module, such as a forward hook, may read its input.
+        if rule and not rule.write_was_refused and operation.tensors and "inplace" not in operation.kwargs:
+            self.rejected.add(rule)
 
     def finished(self, operation: Operation, result: object) -> None:
         if self._must_rest and torch.is_grad_enabled():
@@ -47,9 +51,9 @@ class Trial(Observer):
                 memory = self._ledger.memory_of(tensor)
                 if operation.targets or memory not in returned:  # making a view reads nothing
                     self.rejected.update(rule for rule, old in self._must_rest.get(memory, ()) if overlap(old, tensor))
-        if self._arguments and "inplace" in operation.kwargs and isinstance(result, Tensor):
-            if rule := self._arguments.get(Spot.of(operation.place)):
-                self._watch(rule, operation.tensors[0], result)
+        rule = self._arguments.get(Spot.of(operation.place)) if "inplace" in operation.kwargs else None
+        if rule and isinstance(result, Tensor):
+            self._watch(rule, operation.tensors[0], result)
 
     def settle(self) -> None:
         while self._must_vanish:

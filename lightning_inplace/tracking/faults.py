@@ -47,7 +47,9 @@ class Faults:
         """Raises now if the backward pass that is starting is sure to fail."""
         clashes = self._reached(None)
         for clash in clashes:
-            if not clash.possible and clash.save and (tensor := clash.save.held()) is not None:
+            # CopySlices skips what it wraps if no gradient arrives.
+            sure = not (clash.possible or clash.needed_by.endswith("CopySlices"))
+            if sure and clash.save and (tensor := clash.save.held()) is not None:
                 raise self._error(lambda: clashes, _standard_message(clash.save, tensor))
 
     def compare_values(self, save: Save, tensor: Tensor) -> None:

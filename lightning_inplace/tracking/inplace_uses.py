@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call
-from lightning_inplace.tracking.records import InplaceUse, Memory, Owner, Save, Write
+from lightning_inplace.tracking.records import InplaceUse, Memory, Save, Write
 from lightning_inplace.tracking.tensors import viewed_bytes
 
 # In place these keep their result, which the next layer often keeps too. Out of place they keep their input.
@@ -44,9 +44,7 @@ class InplaceUses(Observer):
             return
         use = self.uses.get(write.place.key)
         if use is None:
-            if write.place.passes_through("torch/distributed/fsdp") or (
-                memory.owner is Owner.PARAMETER and write.place.passes_through("torch/optim/")
-            ):
+            if write.place.in_sharding or write.place.in_optimizer:
                 return
             use = self.uses[write.place.key] = InplaceUse(write, producer)
         use.was_saved |= was_saved
@@ -69,6 +67,6 @@ class InplaceUses(Observer):
 
 
 def _is_copy_of_input(save: Save, operation: Operation, target: Tensor) -> bool:
-    """Some in-place operations clone their input for backward. A dropout mask only looks like such a clone."""
+    """Some in-place operations clone their input for backward. A random mask only looks like such a clone."""
     made_here = save.memory.born == operation.serial and not save.is_result
-    return made_here and save.shape == target.shape and "dropout" not in operation.op.name
+    return made_here and save.shape == target.shape and not re.search("dropout|rrelu", operation.op.name)

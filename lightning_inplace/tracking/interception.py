@@ -7,8 +7,8 @@ on `stop`, and while compiled code runs.
 import os
 import sys
 import threading
-from collections.abc import Callable, Container
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -46,12 +46,13 @@ class Interception(TorchFunctionMode):
         self._live = False
         self._wanted = False  # whether the mode belongs on the stack
         self._compiled_frame = 0
+        self._was_on_before_compiled = False
         self._set_eval_frame: Any = None
         self._compiled_hooks = ExitStack()
         self.hold_compiled_saves = False
         self.saw_compiled = False
         self.missed_some = False
-        self.before_model: Callable[[str], None] = lambda name: None  # called for each outermost module
+        self.before_model: Callable[[str], None] = _ignore  # called for each outermost module
         self.around_backward: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def start(self) -> None:
@@ -71,6 +72,8 @@ class Interception(TorchFunctionMode):
                 self._unplug()
                 if _started:
                     _started[-1]._plug()
+        # Their owners hold this object, and a cycle would keep a step's copies alive until the next collection.
+        self.around_backward, self.before_model = nullcontext, _ignore
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = describe(function)
@@ -99,6 +102,7 @@ class Interception(TorchFunctionMode):
         self._replace(torch.jit.ScriptFunction, "__call__", partial(self._opaque, _SCRIPT_CALL))
         self._replace(torch.distributed, "_broadcast_coalesced", partial(self._opaque, BUFFER_BROADCAST))
         self._replace(torch.utils.checkpoint, "_make_saved_tensor", partial(self._opaque, _CHECKPOINT))
+        self._replace(torch.autograd.graph, "disable_saved_tensors_hooks", self._without_hooks)
         # `Function.apply` calls this through super(), so it also catches an `apply` that was bound earlier.
         self._replaced.append((_SingleLevelFunction, "apply", _ABSENT))
         _SingleLevelFunction.apply = classmethod(partial(self._apply))  # type: ignore[attr-defined, unused-ignore]
@@ -185,6 +189,12 @@ class Interception(TorchFunctionMode):
             return original(*args, **kwargs)
         return self._recorder.run(op, original, args, kwargs)
 
+    @contextmanager
+    def _without_hooks(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Iterator[None]:
+        """torch.func raises if it starts inside an operation, such as a backward pass, that has our hooks on."""
+        with self._recorder.hooks_lifted(), original(*args, **kwargs):
+            yield
+
     def _apply(self, function_class: Any, /, *args: Any, **kwargs: Any) -> Any:
         original = super(_SingleLevelFunction, function_class).apply
         if not (self._is_ours() and self._wanted):
@@ -235,15 +245,21 @@ class Interception(TorchFunctionMode):
         if id(caller) == self._compiled_frame:
             self._compiled_frame = 0
             self._resume()
+            self._place_mode(self._was_on_before_compiled)
             self._compiled_hooks.close()
         elif caller.f_code.co_name == "compile_wrapper" and self._is_ours():
             self.saw_compiled = True
             if callback is not None:  # else the stance says to run it eagerly
                 self.missed_some, self._compiled_frame = True, id(caller)
+                self._was_on_before_compiled = self._place_mode(False)
                 self._suspend()
                 if self.hold_compiled_saves:
                     self._compiled_hooks.enter_context(self._recorder.holding_saves(COMPILED_CALL, caller))
         return self._set_eval_frame(callback)
+
+
+def _ignore(name: str) -> None:
+    pass
 
 
 def _may_fuse(module: nn.Module, inputs: tuple[Any, ...]) -> bool:

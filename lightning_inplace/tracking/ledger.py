@@ -64,8 +64,7 @@ class Ledger:
         self.saves.add(reference)
         return save
 
-    def add_write(self, operation: Operation, tensor: Tensor, counted: bool) -> Write:
-        memory = self.memory_of(tensor)
+    def add_write(self, operation: Operation, tensor: Tensor, memory: Memory, counted: bool) -> Write:
         write = describe_write(operation, tensor)
         write.serial, write.version, write.counted = self.serial, tensor._version, counted
         write.fresh_saved_bytes = fresh_saved_bytes(operation)
@@ -88,7 +87,6 @@ def describe_write(operation: Operation, tensor: Tensor) -> Write:
     base = tensor if tensor._base is None else tensor._base
     return Write(
         operation.place,
-        shape=shape_of(tensor),
         shape_only=operation.op.shape_only,
         by_argument=bool(operation.kwargs.get("inplace")),
         by_module_flag=operation.call.flagged_input == id(tensor),

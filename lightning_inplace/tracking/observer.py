@@ -23,7 +23,7 @@ class Observer:
         """An operation is about to run. Its `kwargs` may still be changed."""
 
     def writing(self, operation: Operation, tensor: Tensor, memory: Memory) -> None:
-        """The operation is expected to write to this tensor."""
+        """The operation is expected to write to this tensor, or has just handed it to code that may, such as NumPy."""
 
     def saved(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
         """The operation saved `tensor`. `kept` is what stays in memory for it, which the user's hooks may change."""

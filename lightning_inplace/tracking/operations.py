@@ -1,5 +1,6 @@
 """What can be told about a torch function before it runs, and the state of one call of it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,9 +18,7 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 _METADATA = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__len__"}
 _BACKWARD = {"backward", "grad"}  # seen where they enter the engine
 _NO_VALUES_WRITTEN = {"requires_grad_", "detach_", "share_memory_", "rename_", "_coalesced_"}
-_AUGMENTED = {
-    f"__i{name}__" for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
-}  # fmt: skip
+_AUGMENTED = re.compile(r"__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)|setitem)__")
 _SHAPE_ONLY = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"}
 _EXPORTS = {"numpy", "__array__", "__dlpack__"}
 
@@ -51,7 +50,7 @@ def describe(function: Callable[..., Any]) -> Op | None:
         return _ATTRIBUTES.get((name, getattr(function.__self__, "__name__", "")))  # type: ignore[attr-defined]
     if name in _METADATA or name in _BACKWARD or name in _NO_VALUES_WRITTEN:
         return None
-    writes = name in _AUGMENTED or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    writes = bool(_AUGMENTED.fullmatch(name)) or (name.endswith("_") and not name.endswith("__"))
     return Op(name, writes, name in _SHAPE_ONLY, name in _EXPORTS)
 
 

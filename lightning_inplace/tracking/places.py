@@ -1,13 +1,18 @@
 """Where an operation ran, captured cheaply. Lines and source are looked up only when something is reported."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from types import CodeType, FrameType
 
 from lightning_inplace.origins import is_plumbing
 
 Instruction = tuple[CodeType, int]
+
+_OPTIMIZERS = os.path.join("torch", "optim", "")
+_SHARDING = os.path.join("torch", "distributed", "fsdp", "")
 
 
 @dataclass(frozen=True)
@@ -86,8 +91,20 @@ class Place:
         """True if this would run as compiled code. Only a replay, which runs it eagerly, sees such places."""
         return any(code.co_name == "compile_wrapper" for code, _ in self.stack())
 
-    def passes_through(self, folder: str) -> bool:
-        return any(folder in code.co_filename.replace("\\", "/") for code, _ in self.stack())
+    @property
+    def in_optimizer(self) -> bool:
+        """Not true in a closure, although an optimizer calls that too."""
+        for code, _ in self.stack():
+            if code.co_name.endswith("closure"):
+                break
+            if _OPTIMIZERS in code.co_filename:
+                return True
+        return False
+
+    @property
+    def in_sharding(self) -> bool:
+        """FSDP frees and refills saved parameters, and puts their versions back."""
+        return any(_SHARDING in code.co_filename for code, _ in islice(self.stack(), 6))
 
 
 _positions: dict[int, tuple[CodeType, list[tuple[int, int, int, int]]]] = {}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch._C import DisableTorchFunction, _are_functorch_transforms_active, is_grad_enabled
@@ -32,8 +32,13 @@ from lightning_inplace.tracking.saving import SaveHooks
 
 log = logging.getLogger("lightning_inplace")
 
-# For each storage about to be written: one of its saved tensors, and that tensor's version.
-Witnesses = dict[Memory, tuple[Tensor, int]]
+
+class Target(NamedTuple):
+    """A tensor's storage before a write, since `.data = ...` swaps it. The witness is one of its saved tensors."""
+
+    memory: Memory
+    witness: Tensor | None = None
+    witness_version: int = 0
 
 
 class Recorder:
@@ -119,7 +124,7 @@ class Recorder:
         self.ledger.serial = serial = self.ledger.serial + 1
         with DisableTorchFunction():
             operation = Operation(op, args, kwargs, self.call, sys._getframe(2), serial, _get_sequence_nr())
-            witnesses = self._prepare(operation) if operation.targets or self.on_starting else None
+            targets = self._prepare(operation) if operation.targets or self.on_starting else None
         outer, self.operation = self.operation, operation
         # Hooks are on for one operation at a time, so they are always innermost and never in torch.func's way.
         saving = (is_grad_enabled() or op.opaque) and _saved_tensors_hooks_is_enabled()
@@ -135,7 +140,7 @@ class Recorder:
         try:
             result = function(*args, **operation.kwargs)
             began = perf_counter()
-            self._conclude(operation, result, witnesses, adopt=saving and not (hooked or pushed))
+            self._conclude(operation, result, targets, adopt=saving and not (hooked or pushed))
             self.overhead += perf_counter() - began
             return result
         except RuntimeError as error:
@@ -163,26 +168,38 @@ class Recorder:
         finally:
             self.operation = outer
 
-    def _prepare(self, operation: Operation) -> Witnesses:
-        witnesses: Witnesses = {}
+    @contextmanager
+    def hooks_lifted(self) -> Iterator[None]:
+        top = _top_saved_tensors_default_hooks(False)
+        if top is None or top[0] is not self._pack:
+            yield
+            return
+        _pop_saved_tensors_default_hooks()
+        try:
+            yield
+        finally:
+            _push_saved_tensors_default_hooks(*top)
+
+    def _prepare(self, operation: Operation) -> dict[int, Target]:
+        targets = {}
         try:
             for listener in self.on_starting:
                 listener(operation)
             for tensor in operation.targets:
                 memory = self.ledger.memory_of(tensor)
+                targets[id(tensor)] = Target(memory)
                 for listener in self.on_writing:
                     listener(operation, tensor, memory)
-                # FSDP frees and refills saved parameters, and puts their versions back.
-                if memory.saves and not self.partial and not operation.place.passes_through("torch/distributed/fsdp"):
+                if memory.saves and not self.partial and not operation.place.in_sharding:
                     take_fingerprints(memory)
                     newest = next(memory.live_saves())
                     if (held := newest.held()) is not None and self.ledger.find(held) is memory:
-                        witnesses[memory] = held, held._version
+                        targets[id(tensor)] = Target(memory, held, held._version)
         except Exception:
             self.stumbled()
-        return witnesses
+        return targets
 
-    def _conclude(self, operation: Operation, result: object, witnesses: Witnesses | None, adopt: bool) -> None:
+    def _conclude(self, operation: Operation, result: object, targets: dict[int, Target] | None, adopt: bool) -> None:
         try:
             with DisableTorchFunction():
                 if adopt:
@@ -191,7 +208,7 @@ class Recorder:
                 if operation.saves:
                     operation.place.end_node = _get_sequence_nr()
                 if operation.targets or operation.read_versions() != operation.versions:
-                    self._record_writes(operation, witnesses or {})
+                    self._record_writes(operation, targets or {})
                 elif operation.op.exports or operation.op.name == "data":
                     self._record_alias(operation)
                 for listener in self.on_finished:
@@ -199,25 +216,23 @@ class Recorder:
         except Exception:
             self.stumbled()
 
-    def _record_writes(self, operation: Operation, witnesses: Witnesses) -> None:
-        foretold = {id(tensor) for tensor in operation.targets}
+    def _record_writes(self, operation: Operation, foretold: dict[int, Target]) -> None:
         changes = zip(operation.tensors, operation.versions, operation.read_versions(), strict=True)
         written: set[Memory] = set()
         for tensor, before, after in sorted(changes, key=lambda change: id(change[0]) not in foretold):
             # Dropout that drops nothing is foretold but does not write. A fused optimizer writes with no new version.
             if tensor.is_inference() or (before == after and not (operation.op.writes and id(tensor) in foretold)):
                 continue
-            memory = self.ledger.memory_of(tensor)
+            memory, witness, witness_version = foretold.get(id(tensor)) or Target(self.ledger.memory_of(tensor))
             seen_inside = memory.last_write is not None and memory.last_write.serial > operation.serial
             if memory in written or seen_inside:
                 continue
             written.add(memory)
-            if memory in witnesses:
-                held, version = witnesses[memory]
-                counted = held._version != version
+            if witness is not None:
+                counted = witness._version != witness_version
             else:
                 counted = before != after and not (memory.has_data_alias and id(tensor) in foretold)
-            write = self.ledger.add_write(operation, tensor, counted)
+            write = self.ledger.add_write(operation, tensor, memory, counted)
             for listener in self.on_wrote:
                 listener(operation, write, tensor, memory)
 
@@ -225,6 +240,9 @@ class Recorder:
         memory = self.ledger.memory_of(operation.tensors[0])
         if not operation.op.exports:
             memory.has_data_alias = True
-        elif self.faults.check_silent:
+            return
+        for listener in self.on_writing:
+            listener(operation, operation.tensors[0], memory)
+        if self.faults.check_silent:
             memory.exposure = operation.place
             take_fingerprints(memory)

@@ -108,7 +108,6 @@ class Write:
     serial: int = 0
     version: int = 0
     counted: bool = True
-    shape: tuple[int, ...] = ()
     shape_only: bool = False
     by_argument: bool = False  # inplace=True was passed
     by_module_flag: bool = False

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction
+from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_inplace.tracking.ledger import take_fingerprints
@@ -86,18 +87,19 @@ class SaveHooks:
         node: Any = next((node for node in nodes if isinstance(node, BackwardCFunction)), None)
         if node is None or node._sequence_nr() < operation.first_node:
             return
+        patched = self._recorder.patched_here and self._recorder.patched_here(operation)
         for raw in node._raw_saved_tensors:
             tensor = None if raw is None or raw.unpack_hook else raw.data
             if tensor is None:
                 continue
-            if (tensor.is_leaf and tensor.requires_grad) or vars(tensor) or type(tensor) is not Tensor:
-                if not (self._recorder.patched_here and self._recorder.patched_here(operation)):
-                    save = self._record(operation, tensor)
-                    save.watched = weakref.ref(tensor)
-                    node.metadata.setdefault(WATCHED_SAVES, []).append(save)
-                    self._announce(operation, save, tensor, tensor)
-                    continue
-            raw.register_hooks(self.pack, self.unpack)
+            special = (tensor.is_leaf and tensor.requires_grad) or vars(tensor) or type(tensor) is not Tensor
+            if special and not (patched and not isinstance(tensor, Parameter)):
+                save = self._record(operation, tensor)
+                save.watched = weakref.ref(tensor)
+                node.metadata.setdefault(WATCHED_SAVES, []).append(save)
+                self._announce(operation, save, tensor, tensor)
+            else:
+                raw.register_hooks(self.pack, self.unpack)
 
     def _record(self, operation: Operation, tensor: Tensor) -> Save:
         save = self._recorder.ledger.add_save(operation, tensor)

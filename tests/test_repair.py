@@ -1,0 +1,456 @@
+"""A repaired run equals the run of corrected code."""
+
+import copy
+import pickle
+import random
+import weakref
+from dataclasses import dataclass
+
+import lightning as L
+import numpy
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch.plugins import MixedPrecision
+from support import Net, assert_same, batches, fit
+from torch import nn
+from torch.nn import functional as F
+
+from lightning_inplace import InplaceError, InplaceGuard
+
+both_windows = pytest.mark.parametrize("steps", [10, 0], ids=["tracked", "late"])
+
+
+def shifted(self, hidden):
+    """The fault, from batch `self.start` on."""
+    hidden = hidden.sigmoid()
+    if self.index < getattr(self, "start", 0):
+        return hidden
+    if self.fixed:
+        return hidden + 0.5
+    hidden += 0.5
+    return hidden
+
+
+def repaired_like_twin(build, steps=10, data=batches, **options):
+    guard = InplaceGuard(fix=True, steps=steps)
+    fresh = lambda: {name: value() if callable(value) else value for name, value in options.items()}  # noqa: E731
+    run = fit(lambda: build(False), guard, data=data(), **fresh())
+    twin = fit(lambda: build(True), data=data(), **fresh())
+    assert_same(run, twin, 1e-6)
+    assert guard.report.status == "repaired"
+    return run, twin, guard.report
+
+
+def actions(report):
+    return sorted(patch.action for patch in report.patches)
+
+
+class Meter:
+    def __init__(self):
+        self.total = 0
+
+
+class Stateful(Net):
+    def __init__(self, fixed):
+        super().__init__(None, norm=nn.BatchNorm1d(4), error=torchmetrics.MeanSquaredError(), fixed=fixed, start=1)
+        self.calls, self.outputs, self.history, self.carried = 0, [], {"loss": []}, torch.zeros(4)
+        self.generator, self.meter = torch.Generator().manual_seed(5), Meter()
+
+    def training_step(self, batch, batch_idx):
+        (x, y), self.index = batch, batch_idx
+        self.calls += 1
+        self.meter.total += 1
+        noise = random.random() + numpy.random.rand() + torch.rand(1, generator=self.generator)
+        hidden = shifted(self, F.dropout(self.norm(self.first(x * noise + self.carried))))
+        self.carried = hidden.detach().mean(0)
+        self.outputs.append(self.calls)
+        self.error(hidden, y)
+        loss = self.loss(hidden, y)
+        self.history["loss"].append(batch_idx)
+        self.log("loss", loss, on_step=True, on_epoch=True)
+        self.log("error", self.error, on_step=False, on_epoch=True)
+        self.log("count", 1.0, reduce_fx="sum", on_step=False, on_epoch=True)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def with_scaler():
+    return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64, growth_interval=2))]
+
+
+@both_windows
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"accumulate_grad_batches": 2}, {"gradient_clip_val": 0.01}, {"precision": "bf16-mixed"}, {"plugins": with_scaler}],
+    ids=["plain", "accumulation", "clipping", "bf16", "scaler"],
+)
+def test_nothing_counts_twice(steps, options):
+    run, twin, _ = repaired_like_twin(Stateful, steps, max_epochs=2, **options)
+    for name in ("calls", "outputs", "history"):
+        assert getattr(run.model, name) == getattr(twin.model, name)
+    assert run.model.meter.total == 8
+    assert run.trainer.fit_loop.state_dict() == twin.trainer.fit_loop.state_dict()
+
+
+def simple(fixed, **parts):
+    return Net(lambda self, x, y: self.loss(shifted(self, self.first(x)), y), fixed=fixed, **parts)
+
+
+@both_windows
+def test_other_callbacks_see_each_batch_once(steps):
+    class Counter(L.Callback):
+        starts = ends = steps = 0
+
+        def on_train_batch_start(self, *_):
+            self.starts += 1
+
+        def on_train_batch_end(self, *_):
+            self.ends += 1
+
+        def on_before_optimizer_step(self, *_):
+            self.steps += 1
+
+    counter = Counter()
+    fit(lambda: simple(False), InplaceGuard(fix=True, steps=steps), counter)
+    assert (counter.starts, counter.ends, counter.steps) == (4, 4, 4)
+
+
+@both_windows
+def test_lbfgs(steps):
+    def build(fixed):
+        model = simple(fixed, start=1)
+        model.configure_optimizers = lambda: torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+        return model
+
+    repaired_like_twin(build, steps)
+
+
+@dataclass(slots=True)
+class Sample:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+def views_of_one_data_set():
+    table = torch.randn(24, 8, generator=torch.Generator().manual_seed(2))
+    return [(table[row : row + 6, :4], table[row : row + 6, 4:]) for row in range(0, 24, 6)]
+
+
+@both_windows
+@pytest.mark.parametrize("wrap", [tuple, lambda pair: dict(zip("xy", pair, strict=True)), lambda pair: Sample(*pair)])
+def test_a_step_that_overwrites_its_batch_leaves_the_data_set_alone(steps, wrap):
+    def step(self, *batch):
+        if len(batch) == 1:
+            batch = (batch[0].pop("x"), batch[0]["y"]) if isinstance(batch[0], dict) else (batch[0].x, batch[0].y)
+        x, y = batch
+        hidden = self.first(x)
+        y = y + self.last.bias if self.fixed else y.add_(self.last.bias)
+        return self.loss(hidden, y)
+
+    made = []
+    data = lambda: made.append(views_of_one_data_set()) or [wrap(pair) for pair in made[-1]]  # noqa: E731
+    *_, report = repaired_like_twin(lambda fixed: Net(step, fixed=fixed), steps, data, max_epochs=2)
+    assert actions(report) == ["copy_batch", "copy_saved"]
+    torch.testing.assert_close(made[0], views_of_one_data_set(), rtol=0, atol=0)
+    assert not any(tensor.requires_grad for pair in made[0] for tensor in pair)
+
+
+def test_the_private_batch_keeps_its_aliasing():
+    def step(self, x, y):
+        if self.fixed:
+            return self.first(x).sum() + self.loss(x * 2, y * 2)
+        total = self.first(x).sum()
+        x *= 2
+        return total + self.loss(x, y)
+
+    repaired_like_twin(lambda fixed: Net(step, fixed=fixed), data=lambda: [(x, x[:]) for x, _ in batches()])
+
+
+@both_windows
+def test_a_harmless_change_of_the_batch_is_not_made_twice(steps):
+    def step(self, x, y):
+        x.mul_(2).unsqueeze_(0)
+        return self.loss(shifted(self, self.first(x[0])), y)
+
+    repaired_like_twin(lambda fixed: Net(step, fixed=fixed), steps)
+
+
+def mlp(fixed):
+    body = nn.Sequential(nn.Linear(4, 8), nn.ReLU(True), nn.Dropout(0.3, not fixed), nn.Linear(8, 4), nn.ELU(inplace=True))
+    return Net(through_body, body=body)
+
+
+def through_body(self, x, y):
+    return self.loss(self.body(x), y)
+
+
+@both_windows
+def test_only_the_culprits_flag_is_switched(steps):
+    run, _, report = repaired_like_twin(mlp, steps)
+    assert [getattr(layer, "inplace", None) for layer in run.model.body] == [None, True, False, None, True]
+    assert [(patch.action, patch.site.module, patch.extra_bytes) for patch in report.patches] == [
+        ("switch_flag", "body.2", 6 * 8 * 4)
+    ]
+
+
+@pytest.mark.parametrize("reader_from", [0, 3], ids=["reader now", "reader after the tracked steps"])
+def test_a_flag_stays_on_if_other_code_can_read_the_tensor(reader_from):
+    def step(self, x, y):
+        hidden = self.first(x).tanh()
+        hidden = hidden.clone() if self.fixed else hidden
+        branch = self.relu(hidden) * 2
+        return self.loss(branch + hidden if self.index >= reader_from else branch, y)
+
+    run, _, report = repaired_like_twin(lambda fixed: Net(step, fixed=fixed, relu=nn.ReLU(True)), steps=1)
+    assert run.model.relu.inplace
+    assert actions(report) == ["copy_saved"]
+
+
+def test_a_flag_stays_on_if_a_forward_hook_reads_the_input():
+    def build(fixed):
+        def step(self, x, y):
+            return self.loss(self.relu(self.first(x).tanh().clone() if fixed else self.first(x).tanh()), y)
+
+        model = Net(step, relu=nn.ReLU(True))
+        model.relu.register_forward_hook(lambda module, inputs, output: output + inputs[0])
+        return model
+
+    assert repaired_like_twin(build)[0].model.relu.inplace
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_refused_write_with_a_flag_is_switched(functional):
+    def step(self, x, y):
+        left, right = self.first(x).chunk(2, 1)
+        left = F.relu(left, inplace=not self.fixed) if functional else self.relu(left)
+        return self.loss(torch.cat([left, right], 1), y)
+
+    *_, report = repaired_like_twin(lambda fixed: Net(step, fixed=fixed, relu=nn.ReLU(not fixed)), steps=2)
+    assert actions(report) == ["switch_argument" if functional else "switch_flag"]
+
+
+def test_a_refused_write_whose_tensor_is_read_again_is_left_to_the_author():
+    def step(self, x, y):
+        left, _ = self.first(x).chunk(2, 1)
+        return (self.relu(left) + left).sum()
+
+    model, guard = Net(step, relu=nn.ReLU(True)), InplaceGuard(fix=True)
+    with pytest.raises(InplaceError, match="could change the model"):
+        fit(lambda: model, guard)
+    assert model.relu.inplace
+    assert not guard.report.patches
+
+
+def test_patches_are_undone_if_another_fault_is_the_authors():
+    def step(self, x, y):
+        left, right = self.first(x).chunk(2, 1)
+        left = self.relu(left)
+        right *= 2
+
+    model, guard = Net(step, relu=nn.ReLU(True)), InplaceGuard(fix=True)
+    with pytest.raises(InplaceError) as caught:
+        fit(lambda: model, guard)
+    assert len(caught.value.conflicts) == 2
+    assert model.relu.inplace
+    assert not guard.report.patches
+
+
+def test_a_patch_that_does_not_help_is_undone():
+    def step(self, x, y):
+        hidden = self.first(x).exp()
+        # Reaches whatever backward would read, even a copy.
+        torch.autograd.graph.increment_version(hidden.grad_fn._saved_result)
+        return hidden.sum()
+
+    guard = InplaceGuard(fix=True)
+    with pytest.raises(InplaceError, match="did not help"):
+        fit(lambda: Net(step), guard)
+    assert not guard.report.patches
+
+
+class Gan(Net):
+    def __init__(self, fixed, start=0):
+        super().__init__(None, fixed=fixed, start=start)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        (x, y), self.index = batch, batch_idx
+        for optimizer, scheduler, fault in zip(self.optimizers(), self.lr_schedulers(), (False, True), strict=True):
+            self.toggle_optimizer(optimizer)
+
+            def closure(fault=fault, optimizer=optimizer):
+                optimizer.zero_grad()
+                hidden = self.first(x + torch.randn(4))
+                self.manual_backward(self.loss(shifted(self, hidden) if fault else hidden, y))
+
+            optimizer.step(closure=closure)
+            scheduler.step()
+            self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.Adam(layer.parameters(), lr=0.1) for layer in (self.last, self.first)]
+        return optimizers, [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in optimizers]
+
+
+@pytest.mark.parametrize("start", [0, 2])
+@pytest.mark.parametrize("options", [{"profiler": "simple"}, {"plugins": with_scaler}], ids=["profiler", "scaler"])
+def test_manual_optimization_after_the_first_optimizer_has_stepped(start, options):
+    repaired_like_twin(lambda fixed: Gan(fixed, start), **options)
+
+
+def test_late_manual_fault_after_an_optimizer_step_is_diagnosed_and_leaves_the_state_as_it_was():
+    def failed_model(*callbacks):
+        made = []
+        with pytest.raises(RuntimeError) as caught:
+            fit(lambda: made.append(Gan(False, start=2)) or made[0], *callbacks)
+        return made[0].state_dict(), torch.get_rng_state(), caught.value
+
+    *state, error = failed_model(InplaceGuard(fix=True, steps=1))
+    assert isinstance(error, InplaceError)
+    assert "changed a parameter" in " ".join(str(error).split())
+    assert "steps=3" in str(error)
+    torch.testing.assert_close(state, failed_model()[:2], rtol=0, atol=0)
+
+
+def with_moving_average(fixed):
+    def step(self, x, y):
+        self.teacher.weight.data.lerp_(self.first.weight.data, 0.5)
+        return self.loss(shifted(self, self.first(x)), y + self.teacher(x))
+
+    return Net(step, fixed=fixed, start=2, teacher=nn.Linear(4, 4).requires_grad_(False))
+
+
+def test_a_moving_average_is_undone_in_the_tracked_steps_and_stops_a_later_repair():
+    repaired_like_twin(with_moving_average)
+    with pytest.raises(InplaceError, match=r"already\s+changed\s+a\s+parameter"):
+        fit(lambda: with_moving_average(False), InplaceGuard(fix=True, steps=1))
+
+
+def reading_gradients(fixed):
+    def step(self, x, y):
+        gain = 1 if self.last.weight.grad is None else self.last.weight.grad.norm()
+        return self.loss(shifted(self, self.first(x * gain)), y)
+
+    return Net(step, fixed=fixed, start=2)
+
+
+def test_a_step_that_reads_the_last_gradients():
+    repaired_like_twin(reading_gradients)
+    with pytest.raises(InplaceError, match="gradients"):
+        fit(lambda: reading_gradients(False), InplaceGuard(fix=True, steps=1))
+
+
+def test_a_lazy_module_cannot_be_restored():
+    model = Net(lambda self, x, y: shifted(self, self.lazy(x)).sum(), fixed=False, lazy=nn.LazyLinear(4))
+    with pytest.raises(InplaceError, match="lazy"):
+        fit(lambda: model, InplaceGuard(fix=True))
+
+
+def test_a_dataloader_iter_step_is_diagnosed_but_not_retried():
+    class Iterating(Net):
+        index = 0
+
+        def training_step(self, dataloader_iter):
+            (x, y), _, _ = next(dataloader_iter)
+            return self.loss(shifted(self, self.first(x)), y)
+
+    with pytest.raises(InplaceError, match="dataloader_iter"):
+        fit(lambda: Iterating(None, fixed=False), InplaceGuard(fix=True))
+
+
+def test_a_replay_that_does_not_fail_raises_the_original_error():
+    calls = []
+
+    def step(self, x, y):
+        calls.append(None)
+        self.fixed = len(calls) != 3
+        return self.loss(shifted(self, self.first(x)), y)
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation") as caught:
+        fit(lambda: Net(step), InplaceGuard(steps=1, fix=True))
+    assert type(caught.value) is RuntimeError
+    assert "steps=3" in str(caught.value)
+
+
+def test_an_exception_in_a_replay_does_not_replace_the_original():
+    keys = [0]
+
+    def step(self, x, y):
+        keys.pop()
+        return self.loss(shifted(self, self.first(x)), y)
+
+    with pytest.raises(RuntimeError, match=r"(?s)modified by an inplace operation.*IndexError"):
+        fit(lambda: Net(step, fixed=False), InplaceGuard(steps=0))
+
+
+@pytest.mark.parametrize("steps", [10, 0], ids=["tracked", "late"])
+def test_a_changed_batch_is_never_replayed_without_its_copy(monkeypatch, steps):
+    monkeypatch.setattr("lightning_inplace.repair.snapshot.MOST_BATCH_BYTES", 8)
+
+    def build(fixed):
+        return Net(lambda self, x, y: self.loss(shifted(self, self.first(x.mul_(2))), y), fixed=fixed)
+
+    if steps:
+        repaired_like_twin(build)
+        return
+    with pytest.raises(RuntimeError, match="too large to copy"):
+        fit(lambda: build(False), InplaceGuard(fix=True, steps=0), data=(data := batches()))
+    assert torch.equal(data[0][0], batches()[0][0] * 2)
+
+
+def two_patches(fixed):
+    model = mlp(fixed)
+    model.fixed, model.step = fixed, shifted_body
+    return model
+
+
+def shifted_body(self, x, y):
+    return self.loss(shifted(self, self.body(x)), y)
+
+
+def test_patches_come_back_from_a_checkpoint_that_is_plain_data(capsys):
+    first = fit(lambda: two_patches(False), InplaceGuard(fix=True))
+    first.trainer.save_checkpoint("patched.ckpt")
+    assert b"lightning_inplace." not in pickle.dumps(torch.load("patched.ckpt", weights_only=True))
+    assert not pickle.loads(pickle.dumps(first.model)).body[2].inplace
+    assert not copy.deepcopy(first.model).body[2].inplace
+    capsys.readouterr()
+
+    guard = InplaceGuard(fix=True, steps=1)
+    resumed = fit(lambda: two_patches(False), guard, ckpt_path="patched.ckpt", max_epochs=2)
+    assert_same(resumed, fit(lambda: two_patches(True), ckpt_path="patched.ckpt", max_epochs=2), 1e-6)
+    assert (actions(guard.report), guard.report.conflicts) == (["copy_saved", "switch_flag"], [])
+    assert "run again" not in capsys.readouterr().err
+
+
+def test_patches_hold_in_a_second_fit_of_the_same_model():
+    guard = InplaceGuard(fix=True, steps=1)
+    model = fit(lambda: two_patches(False), guard).model
+    fit(lambda: model, guard)
+    assert (actions(guard.report), guard.report.conflicts) == (["copy_saved", "switch_flag"], [])
+    fit(lambda: two_patches(True), guard)
+    assert not guard.report.patches
+
+
+@both_windows
+def test_in_a_deep_loop_only_the_overwritten_tensor_is_copied(steps):
+    alive = {False: [], True: []}
+
+    def step(self, x, y):
+        storages = []
+        for depth in range(20):
+            x = self.first(x).relu()
+            if depth == 7:
+                x = x + 1 if self.fixed else x.add_(1)
+            storages.append(weakref.ref(x.untyped_storage()))
+        alive[self.fixed].append(sum(each() is not None for each in storages))
+        return self.loss(x, y)
+
+    *_, report = repaired_like_twin(lambda fixed: Net(step, fixed=fixed), steps)
+    assert [patch.extra_bytes for patch in report.patches] == [6 * 4 * 4]
+    assert alive[False][-1] == alive[True][-1]
