@@ -35,7 +35,7 @@ compat-newest: | .venv-newest/bin/python
 
 .venv/demo.installed: pyproject.toml | .venv/bin/python
 	@echo "Installing PyTorch, Lightning and TensorBoard into .venv. This takes a few minutes, once."
-	@.venv/bin/python -m pip install --quiet $(TORCH) --editable .
+	@.venv/bin/python -m pip install --quiet --quiet $(TORCH) --editable .
 	@touch $@
 
 .venv/dev.installed: pyproject.toml | .venv/bin/python

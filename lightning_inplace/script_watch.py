@@ -99,7 +99,7 @@ class ScriptWatch:
         tracker, self._tracker = self._tracker, None
         if tracker is not None:
             try:
-                tracker.__exit__(error and type(error), error, None)
+                tracker.__exit__(None if error is None else type(error), error, None)
             finally:  # under -W error, a warning raises
                 self._report = tracker.report
 

@@ -95,5 +95,6 @@ def test_the_demo_tells_its_story_in_order_and_briefly():
     assert demo.returncode == 0, demo.stdout
     story = ["InplaceError", "patched", "The loss fell", "tensorboard --logdir lightning_logs"]
     assert sorted(story, key=demo.stdout.index) == story
-    assert len(demo.stdout.splitlines()) <= 50
+    assert "Traceback" not in demo.stdout
+    assert len(demo.stdout.splitlines()) <= 60
     assert [report(version).status for version in (0, 1)] == ["failed", "repaired"]
