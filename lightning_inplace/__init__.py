@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_inplace.callback.guard import InplaceGuard
     from lightning_inplace.errors import InplaceError, InplaceWarning
+    from lightning_inplace.repair.outside import copy_saved_tensors
     from lightning_inplace.report import Report
     from lightning_inplace.tracker import track
 
-__all__ = ["InplaceError", "InplaceGuard", "InplaceWarning", "Report", "track"]
+__all__ = ["InplaceError", "InplaceGuard", "InplaceWarning", "Report", "copy_saved_tensors", "track"]
 
 # Loaded on first use: TensorBoard and every Trainer import this package through entry points.
 _HOMES = {
@@ -17,6 +18,7 @@ _HOMES = {
     "InplaceGuard": "callback.guard",
     "InplaceWarning": "errors",
     "Report": "report",
+    "copy_saved_tensors": "repair.outside",
     "track": "tracker",
 }
 

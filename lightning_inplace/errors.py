@@ -1,8 +1,10 @@
 """The exception and the warning that users see, and how PyTorch's own in-place errors are recognised."""
 
 from collections.abc import Iterable
+from types import TracebackType
 from typing import Any
 
+from lightning_inplace.origins import is_ours
 from lightning_inplace.report import Conflict, Kind
 
 STANDARD_SENTENCE = "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -33,6 +35,18 @@ def is_inplace_error(error: BaseException) -> bool:
 def add_advice(error: BaseException, advice: str) -> None:
     """Extends the error's own text. Notes would not show in `str(error)`, which is what most logs keep."""
     error.args = (f"{error}\n\nlightning-inplace: {advice}",)
+
+
+def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """The traceback as it would be with no tracking."""
+    kept = []
+    while traceback is not None:
+        if not is_ours(traceback.tb_frame.f_code.co_filename):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
 
 
 class InplaceError(RuntimeError):

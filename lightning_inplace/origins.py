@@ -8,6 +8,7 @@ from pathlib import PurePath
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_COMMAND = os.path.join(sysconfig.get_path("scripts"), "lightning-inplace")
 _GENERATED = ("<frozen ", "<eval_with_key>")
 
 
@@ -24,10 +25,14 @@ def installed_package(file: str) -> str | None:
 @lru_cache(maxsize=4096)
 def is_plumbing(file: str) -> bool:
     """True for torch, Lightning, the standard library and this package, where no fault is the user's to mend."""
-    if file.startswith((_OURS, *_GENERATED)):
+    if file.startswith((_OURS, _COMMAND, *_GENERATED)):
         return True
     package = installed_package(file)
     return package in _FRAMEWORKS if package else file.startswith(_STANDARD_LIBRARY)
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
 
 
 def is_users(file: str) -> bool:

@@ -24,7 +24,7 @@ from lightning_inplace.tracking.inplace_uses import InplaceUses
 from lightning_inplace.tracking.interception import Interception
 from lightning_inplace.tracking.lost_writes import LostWrites
 from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.observer import Observer
+from lightning_inplace.tracking.observer import Listeners, Observer
 from lightning_inplace.tracking.places import Call, ModuleInfo
 from lightning_inplace.tracking.recorder import Recorder
 from lightning_inplace.tracking.records import Clash, Owner
@@ -46,6 +46,7 @@ class Session:
     def __init__(self, model: Module | None, report: Report, *, check_silent: bool, model_is_step: bool) -> None:
         self.report = report
         self.when = ""
+        self.offers_patch = False  # whether messages should mention fix=True
         self.recorder = Recorder(self._explain, self._notice)
         self.recorder.faults.check_silent = self._check_silent = check_silent
         self.ledger = self.recorder.ledger
@@ -85,10 +86,10 @@ class Session:
             self._observers.append(self._uses)
             if self._check_silent:
                 self._observers.append(LostWrites(self.ledger, self._notice))
-        recorder.observe(self._observers)
+        recorder.on = Listeners(self._observers)
         self._interception = Interception(recorder, self.names, scopes)
-        recorder.copy_at_once = patcher and patcher.copies_at_once
-        recorder.patched_here = patcher and patcher.saves_here
+        recorder.copy_at_once = patcher.copies_at_once if patcher else None
+        recorder.patched_here = patcher.saves_here if patcher else None
         self._interception.hold_compiled_saves = patcher is not None and patcher.holds_compiled_saves
         return self._interception
 
@@ -97,7 +98,7 @@ class Session:
         if interception is not None:
             interception.stop()
             self._observers = []
-            self.recorder.observe([])
+            self.recorder.on = Listeners()
             self.recorder.copy_at_once = self.recorder.patched_here = None
             if interception.saw_compiled and not self.recorder.partial and NOT_MEASURED not in self.report.notes:
                 self.report.notes.append(NOT_MEASURED)
@@ -107,9 +108,10 @@ class Session:
         self._uses.begin_batch()
 
     def begin_profile(self) -> None:
-        self._clock = clock_for(self.recorder, self.names.device())
+        if self._clock is None or not self.names.is_root(""):  # with no model, the device shows only later
+            self._clock = clock_for(self.recorder, self.names.device())
         self._profile = BatchProfile(self.recorder, self._clock)
-        self.recorder.observe([*self._observers, self._profile])
+        self.recorder.on = Listeners([*self._observers, self._profile])
 
     def stop_clock(self) -> None:
         if self._profile is not None:
@@ -118,7 +120,7 @@ class Session:
     def end_profile(self, succeeded: bool) -> None:
         profile, self._profile = self._profile, None
         if profile is not None:
-            self.recorder.observe(self._observers)
+            self.recorder.on = Listeners(self._observers)
             try:
                 self.history.add(*profile.close(), failed=not succeeded)
             except Exception:
@@ -143,14 +145,19 @@ class Session:
 
     def error(self, conflicts: list[Conflict], torch_message: str, notes: Sequence[str] = ()) -> InplaceError:
         audit = audit_of(self._uses.uses.values(), [*self.report.conflicts, *conflicts], self.sites)
-        text = error_text(conflicts, torch_message, notes, safe_sites=sum(entry.safe for entry in audit))
+        text = error_text(conflicts, torch_message, notes, sum(entry.safe for entry in audit), self.offers_patch)
         return InplaceError(text, conflicts, torch_message)
+
+    def warn_of(self, conflicts: list[Conflict]) -> None:
+        for finding in fold([conflict for conflict in conflicts if conflict.silent]):
+            site, text = finding.first.write, describe(finding.conflicts, self.offers_patch)
+            warnings.warn_explicit(text + "\n", InplaceWarning, site.file, site.line)
 
     def complete_report(self) -> None:
         report = self.report
         report.layers, report.whole_step = self.history.layers(), self.history.whole_step()
         report.audit = audit_of(self._uses.uses.values(), report.conflicts, self.sites)
-        report.peak_allocated_bytes = self._clock and self._clock.peak_allocated()
+        report.peak_allocated_bytes = self._clock.peak_allocated() if self._clock else None
 
     def _notice(self, clash: Clash) -> None:
         self._silent.append(clash)
@@ -166,9 +173,3 @@ class Session:
         # A silent fault with no remedy is only warned of, and must not stand in the way of other repairs.
         self._findings.remedies += [remedy for remedy in remedies if remedy.copies or not remedy.silent]
         return conflicts
-
-
-def warn_of(conflicts: list[Conflict]) -> None:
-    for finding in fold([conflict for conflict in conflicts if conflict.silent]):
-        site = finding.first.write
-        warnings.warn_explicit(describe(finding.conflicts) + "\n", InplaceWarning, site.file, site.line)

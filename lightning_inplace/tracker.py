@@ -7,9 +7,9 @@ from types import TracebackType
 import torch
 from torch.nn import Module
 
-from lightning_inplace.errors import InplaceError, add_advice, is_inplace_error
+from lightning_inplace.errors import InplaceError, add_advice, is_inplace_error, without_own_frames
 from lightning_inplace.report import Report, Status
-from lightning_inplace.session import Session, warn_of
+from lightning_inplace.session import Session
 from lightning_inplace.tracking.interception import Interception
 
 _COMPILED = "compiled code cannot be tracked. Run once with TORCHDYNAMO_DISABLE=1 to get the lines inside it."
@@ -53,9 +53,10 @@ class Tracker:
         self._interception = None
         new = self._session.record(self._session.take_findings().conflicts)
         if error is None:
-            warn_of(new)
+            self._session.warn_of(new)
         elif is_inplace_error(error):
             self._session.report.status = Status.FAILED.value
+            error.__traceback__ = without_own_frames(traceback)
             if interception.saw_compiled or not isinstance(error, InplaceError):
                 add_advice(error, _COMPILED)
 
@@ -83,7 +84,7 @@ class Tracker:
             self._has_stepped |= session.recorder.passes[-1].accumulates
             with torch._C.DisableTorchFunction():
                 new = session.record(session.take_findings().conflicts)
-        warn_of(new)
+        session.warn_of(new)
 
     def _begin_batch(self) -> None:
         self._has_stepped = False

@@ -9,16 +9,17 @@ from lightning_inplace.callback import internals, strategies
 from lightning_inplace.callback.publishing import publisher_for, say
 from lightning_inplace.callback.ranks import Ranks
 from lightning_inplace.callback.step import Step
-from lightning_inplace.diagnosis.conflicts import merge
+from lightning_inplace.diagnosis.conflicts import distinct
 from lightning_inplace.errors import InplaceError, is_inplace_error
-from lightning_inplace.output.files import never_raises
+from lightning_inplace.output.files import DIFF, never_raises
 from lightning_inplace.output.message import describe, patch_text
 from lightning_inplace.output.text import plural, short_path
 from lightning_inplace.repair.copying import tensors_of_batch
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.rules import Rule
+from lightning_inplace.repair.source_fix.lasting_fix import LastingFix
 from lightning_inplace.report import Conflict, Report, Status
-from lightning_inplace.session import Session, warn_of
+from lightning_inplace.session import Session
 from lightning_inplace.tracking.observer import Observer
 
 if TYPE_CHECKING:
@@ -30,12 +31,15 @@ class GuardedFit:
         self._guard, self.trainer, self.model, self.report = guard, trainer, trainer.lightning_module, report
         self.fix, self.profile = guard.fix, guard.profile
         self.session = Session(self.model, report, check_silent=guard.check_silent, model_is_step=True)
+        self.session.offers_patch = not self.fix and not strategies.cannot_replay(trainer)
         self.patches = PatchSet(self.model)
         self.ranks = Ranks(trainer.world_size)
         self.cannot_replay = strategies.cannot_replay(trainer)
-        self.steps_done = self.batch_index = self.open_optimizer_steps = 0
+        self.steps_done = self.batch_index = 0
         self.is_tracking = guard.steps > 0
         self._publisher = publisher_for(trainer, guard.dirpath)
+        self._lasting_fix = LastingFix(self.model, self.session)
+        self._step_kwargs: dict[str, Any] = {}
         self._backward_is_lightnings = False
         self._unwrap: Callable[[], None] | None = None
         if name := internals.missing_name(trainer):
@@ -79,7 +83,7 @@ class GuardedFit:
         return f"epoch {self.trainer.current_epoch}, batch {self.batch_index}"
 
     def repair_observers(self) -> list[Observer]:
-        return []
+        return [self._lasting_fix.watch_retry(self._step_kwargs)] if self.trainer.is_global_zero else []
 
     def step_succeeded(self, conflicts: list[Conflict]) -> None:
         if self.is_tracking and self._unwrap is not None and self.session.ledger.saves:
@@ -87,27 +91,30 @@ class GuardedFit:
             self.session.prepare().start()
         if conflicts and (new := self.session.record(conflicts)):
             self._publish()
-            warn_of([each for each in new if not each.ranks or self.trainer.global_rank == each.ranks[0]])
+            self.session.warn_of([each for each in new if not each.ranks or self.trainer.global_rank == each.ranks[0]])
 
     def step_repaired(self, conflicts: list[Conflict], earlier: dict[Rule, int], extra_bytes: dict[Rule, int]) -> None:
         for rule in self.patches.rules.keys() - earlier.keys():
             self.patches.rules[rule] = extra_bytes.get(rule, 0)
-        self.session.record([conflict for conflict in conflicts if conflict.patchable])
+        found = distinct([conflict for conflict in conflicts if conflict.patchable])
+        self.session.record(found)
         self.report.status = Status.REPAIRED.value
+        if self.trainer.is_global_zero:
+            self._update_diff()
         path = self._publish()
         if self.trainer.is_global_zero:
-            merge(found := [], [conflict for conflict in conflicts if conflict.patchable])
-            lines = [f"lightning-inplace: {describe(found)}"] if found else []
+            lines = [f"lightning-inplace: {describe(found)}\n"] if found else []
             lines += [patch_text(self.patches.patches(leaving_out=earlier))]
             lines += ["  The step was run again, and training goes on."]
             lines += [f"  report   {short_path(path)}"] if path else []
+            lines += self._lasting_fix.notice(path and f"{self._publisher.folder}/{DIFF}")
             say("\n".join(lines))
 
     def step_failed(
         self, conflicts: list[Conflict], torch_message: str, notes: list[str], writer: int
     ) -> InplaceError | None:
         """The error to raise, or None if there is no diagnosis."""
-        merge(found := [], conflicts)
+        found = distinct(conflicts)
         self.session.record(found)
         self.report.status = Status.FAILED.value
         self.report.notes += notes if found else [torch_message, *notes]
@@ -126,16 +133,28 @@ class GuardedFit:
             if is_inplace_error(error) and (conflicts := self.session.take_findings().conflicts):
                 self.session.record(conflicts)
                 self.report.status = Status.FAILED.value
-            self._publish()
+                self._publish(self.trainer.global_rank)
+            elif self.trainer.world_size == 1:  # else another rank may have failed first, and written the report
+                self._publish()
 
     def _run_step(self, step: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
-        if self._guard not in self.trainer.callbacks:  # a Tuner has swapped the callbacks out
+        if self._guard not in vars(self.trainer)["callbacks"]:  # a Tuner has swapped the callbacks out
             return step()
         self.session.stop()
         self.session.when = self.when()
-        if not self.model.automatic_optimization:
-            self.open_optimizer_steps = internals.open_optimizer_steps(self.trainer)
-        return Step(self, step, kwargs).run()
+        self._step_kwargs = kwargs
+        try:
+            return Step(self, step, kwargs).run()
+        finally:
+            self._step_kwargs = {}
+
+    def _update_diff(self) -> None:
+        fix, report, publisher = self._lasting_fix, self.report, self._publisher
+        report.notes = [note for note in report.notes if note != fix.note]
+        with never_raises("make fix.diff"):
+            fix.update(self.patches.rules)
+        report.notes += [fix.note] if fix.note else []
+        publisher.diff_bytes, report.diff = (fix.diff.content, fix.diff.text) if fix.diff else (b"", "")
 
     def _resume_patches(self, state: dict[str, Any]) -> None:
         with never_raises("restore the checkpoint's patches"):

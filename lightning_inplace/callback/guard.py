@@ -51,11 +51,15 @@ class InplaceGuard(Callback, pytorch_lightning.Callback):  # type: ignore[misc, 
             raise TypeError(f"dirpath must be a path, a URL or None, not {dirpath!r}")
         if dirpath is not None and (not os.fspath(dirpath) or os.path.isfile(dirpath)):
             raise ValueError(f"dirpath must name a folder, and {os.fspath(dirpath)!r} does not")
-        self.steps, self.fix, self.profile, self.check_silent = int(steps), fix, profile, check_silent
-        self.enabled, self.dirpath = enabled, dirpath and os.fspath(dirpath)
-        self._report = Report()
+        self.steps: int = int(steps)
+        self.fix: bool = fix
+        self.profile: bool = profile
+        self.check_silent: bool = check_silent
+        self.enabled: bool = enabled
+        self.dirpath: str | None = None if dirpath is None else os.fspath(dirpath)
+        self._report: Report = Report()
         self._fit: GuardedFit | None = None
-        self._handover = Handover()
+        self._handover: Handover = Handover()
         self._patches: dict[str, Any] | None = None
         self._patched_model: weakref.ref[LightningModule] | None = None
 

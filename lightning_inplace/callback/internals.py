@@ -68,13 +68,7 @@ def close_optimizer_step(trainer: Trainer) -> None:
     """A manual step that raised inside `optimizer.step(closure)` has left the profiler's action open."""
     if not trainer.lightning_module.automatic_optimization:
         with suppress(ValueError):  # the profilers' word for an action that is not open
-            trainer.profiler.stop("optimizer_step")
-
-
-def open_optimizer_steps(trainer: Trainer) -> int:
-    """A step that raised inside `optimizer.step(closure)` leaves the profiler's action open."""
-    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
-    return progress.ready - progress.completed
+            trainer.profiler.stop("optimizer_step")  # type: ignore[attr-defined]
 
 
 def drops_gradients_first(trainer: Trainer, model: LightningModule, batch_index: int) -> bool:

@@ -11,7 +11,7 @@ from lightning_inplace.repair.snapshot import Snapshot
 def for_diagnosis(trainer: Trainer, batch: Any) -> Snapshot:
     """Just enough for a replay to take the same path. It is taken before every step, so it must be cheap."""
     model = trainer.lightning_module
-    snapshot = Snapshot(trainer.strategy.root_device, skip=trainer)
+    snapshot = Snapshot(trainer.strategy.root_device, skip=trainer, exact=False)
     snapshot.keep_batch(batch)
     snapshot.keep_bindings(model)
     if not model.automatic_optimization:

@@ -73,8 +73,9 @@ class Ranks:
         """Rounds with no name are matched by their order, so every rank must open each one."""
         if not self.connected:
             return Round()
+        c10d: Any = dist.distributed_c10d
         prefix = f"{self._prefix}/{name or next(self._rounds)}"
-        return StoreRound(dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store()), self._world_size)
+        return StoreRound(c10d.PrefixStore(prefix, c10d._get_default_store()), self._world_size)
 
     def part(self, ranks: int, patience: float) -> None:
         """Waits for the failing ranks, since the launcher kills them all as soon as one exits."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from lightning_inplace.callback import internals, keeping, strategies
 from lightning_inplace.callback.attempt import PATIENCE_WITH_FIX_SECONDS, Attempt, Ballot, Outcome, Sight
 from lightning_inplace.callback.publishing import say
-from lightning_inplace.errors import add_advice, is_inplace_error
+from lightning_inplace.errors import add_advice, is_inplace_error, without_own_frames
 from lightning_inplace.output.files import never_raises
 from lightning_inplace.repair.rules import Rule, Spot
 from lightning_inplace.repair.snapshot import BATCH, Snapshot
@@ -241,4 +241,4 @@ class Step:
             error = first.error or RuntimeError(first.torch_message)
             add_advice(error, " ".join(notes))
             raise error
-        raise error.with_traceback(first.error and first.error.__traceback__) from None
+        raise error.with_traceback(without_own_frames(first.error.__traceback__ if first.error else None)) from None

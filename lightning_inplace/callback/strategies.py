@@ -72,7 +72,7 @@ def alone(trainer: Trainer) -> Iterator[None]:
     wrapper, strategy.model = strategy.model, model
     vars(model)["log"] = lambda *args, **kwargs: None
     try:
-        with _NoCollectives():
+        with _NoCollectives():  # type: ignore[no-untyped-call]
             yield
     finally:
         vars(model).pop("log", None)

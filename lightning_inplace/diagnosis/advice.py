@@ -88,7 +88,7 @@ def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
             )
         case Kind.SHAPE_ONLY:
             op = write.place.op
-            return f"use `x = x.{op[:-1]}(...)`, which costs nothing. {op} changes no value, but counts as a write."
+            return f"use `{_as_view(write)}`, which costs nothing. {op} changes no value, but counts as a write."
         case Kind.SIBLING_VIEW:
             return (
                 "pass a `.clone()` of the view on the saving line, or collect the pieces in a list and torch.stack "
@@ -106,6 +106,15 @@ def _switch(write: Write) -> str:
         return "pass inplace=False here"
     name = write.place.module
     return "set inplace=False on " + (name if name.rpartition(".")[2].isdecimal() else name.rpartition(".")[2])
+
+
+def _as_view(write: Write) -> str:
+    op = write.place.op
+    match nodes_around(write.place.innermost):
+        case [ast.Call(ast.Attribute(target, name), args, keywords), parent, *_] if name == op:
+            call = ast.unparse(ast.Call(ast.Attribute(target, op[:-1]), args, keywords))
+            return f"{ast.unparse(target)} = {call}" if isinstance(parent, ast.Expr) else call
+    return f"x = x.{op[:-1]}(...)"
 
 
 def _out_of_place(write: Write) -> str:

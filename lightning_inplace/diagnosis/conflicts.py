@@ -21,7 +21,7 @@ def conflicts_of(clashes: list[Clash], sites: Sites, step: int, when: str) -> li
             site = sites.of(write.place if write else clash.nearest)
             by_line[site.file, site.line, site.module] = write, site
         for line, (write, site) in reversed(by_line.items()):
-            saver = save and sites.of(save.place)
+            saver = sites.of(save.place) if save else None
             key = line, saver and (saver.file, saver.line, saver.module, saver.op)
             if key not in conflicts:
                 kind = kind_of(clash, write, step)
@@ -29,7 +29,7 @@ def conflicts_of(clashes: list[Clash], sites: Sites, step: int, when: str) -> li
                 conflicts[key] = Conflict(
                     kind.value, site, saver, clash.silent, True, advice, 0, True, write is not None
                 )
-                conflicts[key].tensor, conflicts[key].when = save and _tensor(clash, save), when
+                conflicts[key].tensor, conflicts[key].when = _tensor(clash, save) if save else None, when
             conflict = conflicts[key]
             conflict.count += 1
             conflict.possible &= clash.possible
@@ -52,6 +52,10 @@ def merge(known: list[Conflict], found: list[Conflict]) -> list[Conflict]:
             new.append(by_identity.setdefault(conflict.identity, replace(conflict)))
     known += new
     return new
+
+
+def distinct(conflicts: list[Conflict]) -> list[Conflict]:
+    return merge([], conflicts)
 
 
 def _tensor(clash: Clash, save: Save) -> SavedTensor:

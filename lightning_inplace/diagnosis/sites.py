@@ -17,11 +17,12 @@ class Sites:
             stack = [frame_of(each) for each in place.stack() if not is_plumbing(each[0].co_filename)][::-1]
             own, module = frame_of(place.innermost), place.call.module
             module_class = module.cls.__name__ if module.cls else ""
-            site = Site(own.file, own.line, module.name, place.op, stack, module_class, self._built(module.name))
+            site = Site(own.file, own.line, module.name, place.op, stack, module_class, self._built(place))
             self._made[place.key] = site
         return self._made[place.key]
 
-    def _built(self, name: str) -> Frame | None:
-        """Only for the numbered members of a container, whose calling line does not tell them apart."""
-        found = constructor_of(name, self._class_of) if name.rpartition(".")[2].isdecimal() else None
-        return found and frame_at(found[0], span_of(found[1]), "__init__")
+    def _built(self, place: Place) -> Frame | None:
+        """Only where it helps: a flag is set there, or the calling line does not tell a container's members apart."""
+        helps = place.call.flagged_input or place.module.rpartition(".")[2].isdecimal()
+        found = constructor_of(place.module, self._class_of) if helps else None
+        return frame_at(found[0], span_of(found[1]), "__init__") if found else None

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -15,6 +16,8 @@ from lightning_inplace.report import Layer, Report
 log = logging.getLogger("lightning_inplace")
 
 REPORT, DIFF = "report.json", "fix.diff"
+_CHART_SECONDS = 1.0
+_MOST_UNCHARTED = 20
 
 
 @contextmanager
@@ -59,6 +62,8 @@ class Publisher:
     def __init__(self, folder: str | None, sink: Callable[[], FileWriter] | None = None) -> None:
         self.folder = folder
         self._sink = sink
+        self._uncharted: list[tuple[list[Layer], int]] = []
+        self._charted_at = time.monotonic()
         self.diff_bytes = b""
 
     @cached_property
@@ -66,25 +71,38 @@ class Publisher:
         return EventLog(self.folder or "", self._sink) if self.folder or self._sink else None
 
     def chart(self, layers: list[Layer], step: int) -> None:
-        with never_raises("write to TensorBoard"):
-            if self._events:
-                self._events.write_layers(layers, step)
+        """Steps that come quickly are written together, which spares the writer's thread a wake-up for each."""
+        self._uncharted.append((layers, step))
+        if time.monotonic() - self._charted_at > _CHART_SECONDS or len(self._uncharted) >= _MOST_UNCHARTED:
+            self._write_charts()
 
     def publish(self, report: Report, step: int) -> str | None:
         """Returns the path of `report.json`, if it was written."""
+        self._write_charts()
         with never_raises("write to TensorBoard"):
             if self._events:
                 self._events.write_report(report, step)
         if self.folder is not None:
             with never_raises(f"write to {self.folder}"):
-                if self.diff_bytes:
-                    self._write(DIFF, self.diff_bytes)
+                self._write(DIFF, self.diff_bytes)
                 self._write(REPORT, report.to_json().encode())
                 return f"{self.folder}/{REPORT}"
         return None
 
+    def _write_charts(self) -> None:
+        due, self._uncharted, self._charted_at = self._uncharted, [], time.monotonic()
+        with never_raises("write to TensorBoard"):
+            for layers, step in due:
+                if self._events:
+                    self._events.write_layers(layers, step)
+
     def _write(self, name: str, content: bytes) -> None:
+        """With no content there is to be no file: an earlier diff would leave a newer fault in."""
         filesystem, path = fsspec.url_to_fs(f"{self.folder}/{name}")
+        if not content:
+            with suppress(FileNotFoundError):
+                filesystem.rm_file(path)
+            return
         with filesystem.open(f"{path}.part", "wb") as file:
             file.write(content)
         filesystem.mv(f"{path}.part", path)

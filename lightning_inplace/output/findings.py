@@ -60,4 +60,4 @@ def fold(conflicts: list[Conflict]) -> list[Finding]:
 
 def line_of(site: Site | None) -> tuple[object, ...] | None:
     """Equal for the sites that one excerpt can show."""
-    return site and (site.file, site.line, site.op, site.module_class)
+    return (site.file, site.line, site.op, site.module_class) if site else None

@@ -13,27 +13,30 @@ _WIDTH = 116
 _MARGIN = " " * 11
 _MOST_IN_FULL = 4
 _MOST_IN_BRIEF = 12
+_VERBS: dict[str, str] = {Kind.SHAPE_ONLY: "reshapes it", Kind.SIBLING_VIEW: "writes next to it"}
 
 
-def error_text(conflicts: list[Conflict], torch_message: str, notes: Iterable[str] = (), safe_sites: int = 0) -> str:
+def error_text(
+    conflicts: list[Conflict], torch_message: str, notes: Iterable[str], safe_sites: int, offer: bool
+) -> str:
     closing = []
     if safe_sites:
         were = "was" if safe_sites == 1 else "were"
         closing += _labelled("leave", f"{plural(safe_sites, 'other in-place use')} {were} safe in this step")
     for note in notes:
         closing += _labelled("note", note)
-    parts = [describe(conflicts), "\n".join(closing), f"In PyTorch's words: {torch_message}"]
+    parts = [describe(conflicts, offer), "\n".join(closing), f"In PyTorch's words: {torch_message}"]
     return "\n\n".join(filter(None, parts))
 
 
-def describe(conflicts: list[Conflict]) -> str:
-    """A headline, then each finding with its two source lines and its advice."""
+def describe(conflicts: list[Conflict], offer: bool = False) -> str:
+    """A headline, then each finding with its two source lines and its advice. `offer` mentions `fix=True`."""
     findings = sorted(fold(conflicts), key=lambda finding: finding.first.possible)
     if len(findings) == 1:
-        return "\n".join([_title(findings[0]), "", *_body(findings[0])])
+        return "\n".join([_title(findings[0]), "", *_body(findings[0], offer)])
     lines = [f"{len(findings)} in-place faults"]
     for number, finding in enumerate(findings[:_MOST_IN_FULL], 1):
-        lines += ["", f"{number}. {_title(finding)}", "", *_body(finding)]
+        lines += ["", f"{number}. {_title(finding)}", "", *_body(finding, offer)]
     if rest := findings[_MOST_IN_FULL:]:
         lines += ["", f"And {len(rest)} more, which the report has in full:"]
         for finding in rest[:_MOST_IN_BRIEF]:
@@ -68,7 +71,7 @@ def _title(finding: Finding) -> str:
     return ("possible: " if finding.first.possible else "") + title + (f" ({', '.join(context)})" if context else "")
 
 
-def _body(finding: Finding) -> list[str]:
+def _body(finding: Finding, offer: bool) -> list[str]:
     conflict, tensor = finding.first, finding.first.tensor
     lines = []
     if conflict.save and tensor:
@@ -80,7 +83,7 @@ def _body(finding: Finding) -> list[str]:
     if conflict.possible:
         lines += _labelled("note", "backward stopped before it came to this tensor, and might never read it")
     lines += _labelled("fix", conflict.advice)
-    if conflict.patchable and conflict.kind != Kind.UNSEEN:
+    if offer and conflict.patchable and conflict.kind != Kind.UNSEEN:
         cost = f" (keeps up to {size(finding.overwritten_bytes)} more)" if finding.overwritten_bytes else ""
         lines += _labelled("or", f"let InplaceGuard(fix=True) patch it{cost}")
     return lines
@@ -96,7 +99,7 @@ def _write_remark(conflict: Conflict) -> str:
         return "PyTorch refuses this write"
     if tensor.current_version == tensor.saved_version:
         return "changes its values, with no check to catch it"
-    verb = {Kind.SHAPE_ONLY: "reshapes it", Kind.SIBLING_VIEW: "writes next to it"}.get(conflict.kind, "overwrites it")
+    verb = _VERBS.get(conflict.kind, "overwrites it")
     return f"{verb}: version {tensor.saved_version} -> {tensor.current_version} (a version counts writes)"
 
 

@@ -23,7 +23,9 @@ def aliased_copies(tensors: list[Tensor], share_only_if_smaller: bool = False) -
         return [copy_of(tensor) for tensor in tensors]
     device = tensors[0].device
     block = torch.empty(-(-length // _ALIGNMENT) * _ALIGNMENT, dtype=torch.uint8, device=device)
-    block[:length] = torch.empty(0, dtype=torch.uint8, device=device).set_(storage_of(tensors[0]), start, (length,))
+    block[:length] = torch.empty(0, dtype=torch.uint8, device=device).set_(
+        storage_of(tensors[0]), start, (length,), (1,)
+    )
     bases = {each.dtype: block.view(each.dtype) for each in tensors}
     return [
         bases[each.dtype].as_strided(each.shape, each.stride(), each.storage_offset() - start // each.element_size())

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_inplace.tracking.tensors import fingerprint, geometry_of, is_dense, storage_of, without_repeats
+from lightning_inplace.tracking.tensors import fingerprint, geometry_of, is_dense, node_of, storage_of, without_repeats
 
 
 class KeptTensor:
@@ -16,7 +16,7 @@ class KeptTensor:
         self.what = what
         self.version = tensor._version
         self.requires_grad = tensor.requires_grad
-        self.had_history = not tensor.is_leaf
+        self.had_history = node_of(tensor) is not None
         self.written = False
         self.alias: Tensor | None = None
         self.values: Tensor | None = None
@@ -26,11 +26,7 @@ class KeptTensor:
     def copy(self) -> None:
         # The alias remembers the storage and the shape, and has a version counter of its own.
         self.alias = self.tensor.data
-        self.values = (
-            self.alias
-            if self.alias.layout is torch.strided and self.alias.is_contiguous()
-            else without_repeats(self.alias)
-        ).clone()
+        self.values = without_repeats(self.alias).clone()
 
     def is_lost(self) -> bool:
         changed = self.tensor._version != self.version
@@ -38,11 +34,11 @@ class KeptTensor:
 
     def restore(self) -> None:
         tensor = self.tensor
-        if not (self.had_history or tensor.is_leaf):
+        if node_of(tensor) and not self.had_history:
             _cut_history(tensor)
         if self.alias is not None and self.values is not None:
             self._restore_values(self.alias, self.values)
-        if tensor.is_leaf and tensor.requires_grad != self.requires_grad:
+        if tensor.requires_grad != self.requires_grad and node_of(tensor) is None:
             tensor.requires_grad_(self.requires_grad)
 
     def _restore_values(self, alias: Tensor, values: Tensor) -> None:

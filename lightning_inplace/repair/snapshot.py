@@ -34,8 +34,8 @@ _PARAMETER = "a parameter"
 class Snapshot(Observer):
     """Large tensors are not copied up front. A tracked step copies each just before it writes to it."""
 
-    def __init__(self, device: torch.device, skip: object = None) -> None:
-        self._restorers = keep_randomness(device)
+    def __init__(self, device: torch.device, skip: object, exact: bool = True) -> None:
+        self._restorers = keep_randomness(device, exact)
         self._containers: list[tuple[Any, Any]] = []
         self._empties: list[Any] = []
         self._tensors: list[KeptTensor] = []
@@ -163,7 +163,7 @@ class Snapshot(Observer):
         elif isinstance(value, numpy.ndarray):
             if value.flags.writeable and value.nbytes <= MOST_ATTRIBUTE_BYTES:
                 self._restorers.append(partial(numpy.copyto, value, value.copy()))
-        elif is_record(type(value)):
+        elif is_record(value.__class__):
             slots = slots_of(value)
             self._restorers += [partial(object.__setattr__, value, *slot) for slot in slots.items()]
             if hasattr(value, "__dict__"):
@@ -180,9 +180,10 @@ class Snapshot(Observer):
                 self._keep(item, what, most_bytes, depth - 1, most_items)
 
     def _keep_tensor(self, tensor: Tensor, what: str, most_bytes: float) -> None:
-        if is_lazy(tensor):
+        plain = type(tensor) is Tensor  # the other two checks are slow
+        if not plain and is_lazy(tensor):
             self._lazy.append(tensor)
-        elif isinstance(tensor, Parameter):
+        elif not plain and isinstance(tensor, Parameter):
             self._parameters.append(tensor)
             self._tensors.append(KeptTensor(tensor, _PARAMETER, copy=False))
         elif not (tensor.is_inference() or tensor.is_meta):

@@ -11,7 +11,7 @@ from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call
 from lightning_inplace.tracking.records import InplaceUse, Memory, Save, Write
-from lightning_inplace.tracking.tensors import viewed_bytes
+from lightning_inplace.tracking.tensors import node_of, viewed_bytes
 
 # In place these keep their result, which the next layer often keeps too. Out of place they keep their input.
 KEEP_INPUT_OUT_OF_PLACE = frozenset({"leaky_relu", "elu", "celu", "selu", "rrelu"})
@@ -40,7 +40,7 @@ class InplaceUses(Observer):
     def wrote(self, operation: Operation, write: Write, tensor: Tensor, memory: Memory) -> None:
         producer, self._producer = self._producer, ""
         was_saved = any(save.serial < write.serial for save in memory.live_saves())
-        if not (was_saved or (tensor.requires_grad and torch.is_grad_enabled())):
+        if not (was_saved or (tensor.requires_grad and torch.is_grad_enabled() and not write.to_leaf)):
             return
         use = self.uses.get(write.place.key)
         if use is None:
@@ -60,7 +60,7 @@ class InplaceUses(Observer):
             self._awaiting_saver[1].kept = True
 
     def _producer_of(self, tensor: Tensor) -> str:
-        node = tensor.grad_fn
+        node = node_of(tensor)
         if self._last_output and self._last_output[0]() is tensor and self._last_output[1]:
             return self._last_output[1].__name__
         return re.sub(r"Backward\d*$|^.*::", "", node.name()) if node else ""

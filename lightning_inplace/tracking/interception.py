@@ -78,9 +78,7 @@ class Interception(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = describe(function)
         if op is READ_GRAD:
-            recorder = self._recorder
-            if recorder.on_reading_grad and sys._getframe(1).f_globals.get("__package__") != "torch.optim":
-                recorder.announce(recorder.on_reading_grad, args[0])
+            self._recorder.announce(self._recorder.on.reading_grad, args[0])
         elif op is not None and self._live:
             return self._recorder.run(op, function, args, kwargs or {})
         return function(*args, **kwargs) if kwargs else function(*args)
@@ -97,6 +95,7 @@ class Interception(TorchFunctionMode):
     def _resume(self) -> None:
         self._replace(nn.Module, "_call_impl", self._call_module)
         self._replace(nn.Module, "compile", self._unseen)
+        self._replace(torch.optim.Optimizer, "zero_grad", self._without_mode)
         self._replace(torch.autograd, "_engine_run_backward", self._backward)
         self._replace(torch.ScriptMethod, "__call__", partial(self._opaque, _SCRIPT_CALL))
         self._replace(torch.jit.ScriptFunction, "__call__", partial(self._opaque, _SCRIPT_CALL))
@@ -161,6 +160,9 @@ class Interception(TorchFunctionMode):
             self._wanted = wanted
             self._place_mode(was_on)
 
+    def _without_mode(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._with_mode(False, original, *args, **kwargs)
+
     def _call_module(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder, module, inputs = self._recorder, args[0], args[1:]
         info = self._names.info(module, outermost=not recorder.call.path)
@@ -196,7 +198,7 @@ class Interception(TorchFunctionMode):
             yield
 
     def _apply(self, function_class: Any, /, *args: Any, **kwargs: Any) -> Any:
-        original = super(_SingleLevelFunction, function_class).apply
+        original = super(_SingleLevelFunction, function_class).apply  # type: ignore[misc]
         if not (self._is_ours() and self._wanted):
             return original(*args, **kwargs)
         return self._recorder.run(Op(f"{function_class.__name__}.apply"), original, args, kwargs, hooked=False)
@@ -218,11 +220,11 @@ class Interception(TorchFunctionMode):
             if not outermost:
                 return recorder.run(_BACKWARD, engine, (), {}, hooked=create_graph)
             with self.around_backward():
-                recorder.announce(recorder.on_backward_started)
+                recorder.announce(recorder.on.backward_started)
                 try:
                     return recorder.run(_BACKWARD, engine, (), {}, hooked=create_graph)
                 finally:
-                    recorder.announce(recorder.on_backward_ended)
+                    recorder.announce(recorder.on.backward_ended)
                     recorder.faults.raise_postponed()
         finally:
             recorder.passes.pop()

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.records import LiveSaves, Memory, Owner, Save, Write
-from lightning_inplace.tracking.tensors import fingerprint, shape_of, storage_bytes, storage_of, tensors_in
+from lightning_inplace.tracking.tensors import (
+    PLAIN_TYPES,
+    fingerprint,
+    is_parameter,
+    shape_of,
+    storage_bytes,
+    storage_of,
+    tensors_in,
+)
 
 
 class Ledger:
@@ -37,12 +45,12 @@ class Ledger:
                 else:
                     memory.born = operation.serial
                     return memory
-            if isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+            if is_parameter(tensor):
                 memory.owner = Owner.PARAMETER
         return memory
 
     def label(self, tensor: Tensor, owner: Owner, name: str = "") -> None:
-        if not torch.nn.parameter.is_lazy(tensor):
+        if type(tensor) in PLAIN_TYPES or not torch.nn.parameter.is_lazy(tensor):
             memory = self.memory_of(tensor)
             memory.owner, memory.label = owner, name
 
@@ -57,10 +65,11 @@ class Ledger:
         save = Save(memory, operation.place, tensor._version, self.serial, self.step, len(operation.saves))
         save.shape, save.dtype = shape_of(tensor), tensor.dtype
         operation.saves.append(save)
-        if memory.saves is None:
-            memory.saves = LiveSaves()
         reference = weakref.ref(save)
-        memory.saves.add(reference)
+        if memory.saves is None:
+            memory.saves = LiveSaves((reference,))
+        else:
+            memory.saves.add(reference)
         self.saves.add(reference)
         return save
 

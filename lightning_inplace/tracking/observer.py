@@ -1,6 +1,7 @@
 """The events that the recorder announces. Profiling, patching and the other checks all listen through these."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call
 from lightning_inplace.tracking.records import Memory, Save, Write
+
+Event = tuple[Callable[..., None], ...]
 
 
 class Observer:
@@ -35,7 +38,7 @@ class Observer:
         """The operation has returned."""
 
     def reading_grad(self, tensor: Tensor) -> None:
-        """Code other than an optimizer is reading this tensor's `.grad`."""
+        """The step is reading this tensor's `.grad`."""
 
     def unpacked(self, save: Save) -> None:
         """Backward is reading a saved tensor."""
@@ -47,7 +50,29 @@ class Observer:
         """That pass has ended, one way or another."""
 
 
-def listeners(observers: Iterable[Observer], event: Callable[..., None]) -> list[Callable[..., None]]:
-    """The overrides of one event, so that the others cost nothing."""
-    name = event.__name__
-    return [getattr(observer, name) for observer in observers if getattr(type(observer), name) is not event]
+@cache
+def events_of(kind: type[Observer]) -> tuple[str, ...]:
+    """The methods that a class overrides, so that the other events cost it nothing."""
+    events = (name for name in vars(Observer) if not name.startswith("_"))
+    return tuple(name for name in events if getattr(kind, name) is not getattr(Observer, name))
+
+
+class Listeners:
+    """The observers' methods, by event."""
+
+    entering: Event = ()
+    leaving: Event = ()
+    starting: Event = ()
+    writing: Event = ()
+    saved: Event = ()
+    wrote: Event = ()
+    finished: Event = ()
+    reading_grad: Event = ()
+    unpacked: Event = ()
+    backward_started: Event = ()
+    backward_ended: Event = ()
+
+    def __init__(self, observers: Iterable[Observer] = ()) -> None:
+        for observer in observers:
+            for name in events_of(type(observer)):  # type: ignore[arg-type, unused-ignore]
+                setattr(self, name, (*getattr(self, name), getattr(observer, name)))

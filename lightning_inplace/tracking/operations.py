@@ -77,7 +77,8 @@ class Operation:
         self._place: Place | None = None
         self.users_hooks: Hooks | None = None
         self.saves: list[Save] = []
-        self.tensors = tensors = []
+        tensors: list[Tensor] = []
+        self.tensors = tensors
         for value in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(value, Tensor):
                 tensors.append(value)
@@ -100,9 +101,9 @@ class Operation:
 
     def version_before(self, tensor: Tensor) -> int | None:
         """None unless the tensor is an argument."""
-        for argument, version in zip(self.tensors, self.versions):  # noqa: B905 (hot path)
+        for index, argument in enumerate(self.tensors):
             if argument is tensor:
-                return version
+                return self.versions[index]
         return None
 
     def _foretold_targets(self) -> list[Tensor]:

@@ -103,7 +103,7 @@ def _slots(node_type: type) -> list[str]:
 def _saves_of(node: Any) -> Iterator[Save]:
     if isinstance(node, BackwardCFunction):
         yield from node.metadata.get(WATCHED_SAVES, ())
-    for slot in _slots(type(node)):
+    for slot in _slots(node.__class__):
         try:
             raw = getattr(node, slot)
         except RuntimeError:  # this node has run, and has freed its saves

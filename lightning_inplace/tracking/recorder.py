@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from types import FrameType
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch._C import DisableTorchFunction, _are_functorch_transforms_active, is_grad_enabled
-from torch._C._autograd import (
+from torch._C._autograd import (  # type: ignore[attr-defined]
     _get_sequence_nr,
     _pop_saved_tensors_default_hooks,
     _push_saved_tensors_default_hooks,
@@ -23,7 +23,7 @@ from torch.nn import Module
 
 from lightning_inplace.tracking.faults import Explain, Faults
 from lightning_inplace.tracking.ledger import Ledger, take_fingerprints
-from lightning_inplace.tracking.observer import Observer, listeners
+from lightning_inplace.tracking.observer import Event, Listeners
 from lightning_inplace.tracking.operations import Op, Operation
 from lightning_inplace.tracking.places import Call, ModuleInfo
 from lightning_inplace.tracking.reach import BackwardPass
@@ -57,27 +57,14 @@ class Recorder:
         self.copy_at_once: Callable[[Save], bool] | None = None
         self.patched_here: Callable[[Operation], bool] | None = None
         self._has_stumbled = False
-        self.observe([])
-
-    def observe(self, observers: Sequence[Observer]) -> None:
-        self.on_entering = listeners(observers, Observer.entering)
-        self.on_leaving = listeners(observers, Observer.leaving)
-        self.on_starting = listeners(observers, Observer.starting)
-        self.on_writing = listeners(observers, Observer.writing)
-        self.on_saved = listeners(observers, Observer.saved)
-        self.on_wrote = listeners(observers, Observer.wrote)
-        self.on_finished = listeners(observers, Observer.finished)
-        self.on_reading_grad = listeners(observers, Observer.reading_grad)
-        self.on_unpacked = listeners(observers, Observer.unpacked)
-        self.on_backward_started = listeners(observers, Observer.backward_started)
-        self.on_backward_ended = listeners(observers, Observer.backward_ended)
+        self.on = Listeners()
 
     def stumbled(self) -> None:
         if not self._has_stumbled:
             self._has_stumbled = True
             log.warning("lightning-inplace could not record something, so its report may have gaps", exc_info=True)
 
-    def announce(self, event: list[Callable[..., None]], *details: object) -> None:
+    def announce(self, event: Event, *details: object) -> None:
         if event:
             began = perf_counter()
             try:
@@ -102,11 +89,11 @@ class Recorder:
         if args and vars(module).get("inplace") is True:
             call.flagged_input = id(args[0])
         self.overhead += perf_counter() - began
-        self.announce(self.on_entering, call, args)
+        self.announce(self.on.entering, call, args)
         return call
 
     def leave(self, call: Call, args: tuple[Any, ...], result: object) -> None:
-        self.announce(self.on_leaving, call, args, result)
+        self.announce(self.on.leaving, call, args, result)
         self.call = call.parent or call
 
     def run(
@@ -124,7 +111,7 @@ class Recorder:
         self.ledger.serial = serial = self.ledger.serial + 1
         with DisableTorchFunction():
             operation = Operation(op, args, kwargs, self.call, sys._getframe(2), serial, _get_sequence_nr())
-            targets = self._prepare(operation) if operation.targets or self.on_starting else None
+            targets = self._prepare(operation) if operation.targets or self.on.starting else None
         outer, self.operation = self.operation, operation
         # Hooks are on for one operation at a time, so they are always innermost and never in torch.func's way.
         saving = (is_grad_enabled() or op.opaque) and _saved_tensors_hooks_is_enabled()
@@ -132,7 +119,7 @@ class Recorder:
         if saving:
             top = _top_saved_tensors_default_hooks(False)
             if top is not None and top[0] is self._pack:
-                operation.users_hooks = outer and outer.users_hooks
+                operation.users_hooks = outer.users_hooks if outer else None
             elif hooked or top is not None:
                 operation.users_hooks, pushed = top, True
                 _push_saved_tensors_default_hooks(self._pack, self._unpack)
@@ -183,17 +170,17 @@ class Recorder:
     def _prepare(self, operation: Operation) -> dict[int, Target]:
         targets = {}
         try:
-            for listener in self.on_starting:
+            for listener in self.on.starting:
                 listener(operation)
             for tensor in operation.targets:
                 memory = self.ledger.memory_of(tensor)
                 targets[id(tensor)] = Target(memory)
-                for listener in self.on_writing:
+                for listener in self.on.writing:
                     listener(operation, tensor, memory)
                 if memory.saves and not self.partial and not operation.place.in_sharding:
                     take_fingerprints(memory)
-                    newest = next(memory.live_saves())
-                    if (held := newest.held()) is not None and self.ledger.find(held) is memory:
+                    newest = next(memory.live_saves(), None)  # the collector may have just freed them
+                    if newest and (held := newest.held()) is not None and self.ledger.find(held) is memory:
                         targets[id(tensor)] = Target(memory, held, held._version)
         except Exception:
             self.stumbled()
@@ -211,7 +198,7 @@ class Recorder:
                     self._record_writes(operation, targets or {})
                 elif operation.op.exports or operation.op.name == "data":
                     self._record_alias(operation)
-                for listener in self.on_finished:
+                for listener in self.on.finished:
                     listener(operation, result)
         except Exception:
             self.stumbled()
@@ -233,7 +220,7 @@ class Recorder:
             else:
                 counted = before != after and not (memory.has_data_alias and id(tensor) in foretold)
             write = self.ledger.add_write(operation, tensor, memory, counted)
-            for listener in self.on_wrote:
+            for listener in self.on.wrote:
                 listener(operation, write, tensor, memory)
 
     def _record_alias(self, operation: Operation) -> None:
@@ -241,7 +228,7 @@ class Recorder:
         if not operation.op.exports:
             memory.has_data_alias = True
             return
-        for listener in self.on_writing:
+        for listener in self.on.writing:
             listener(operation, operation.tensors[0], memory)
         if self.faults.check_silent:
             memory.exposure = operation.place

@@ -22,29 +22,24 @@ class Owner(Enum):
     PARAMETER = "parameter"
 
 
-class LiveSaves:
+class LiveSaves(list["weakref.ref[Save]"]):
     """Saves in their order, for as long as autograd keeps them."""
 
-    __slots__ = ("_limit", "_references")
-
-    def __init__(self) -> None:
-        self._references: list[weakref.ref[Save]] = []
-        self._limit = 16
+    _limit = 16
 
     def add(self, reference: "weakref.ref[Save]") -> None:
-        self._references.append(reference)
-        if len(self._references) > self._limit:
-            self._references = [each for each in self._references if each() is not None]
-            self._limit = 2 * len(self._references) + 16
-
-    def newest_first(self) -> Iterator["Save"]:
-        references = self._references
-        while references and references[-1]() is None:
-            references.pop()
-        return (save for reference in reversed(references) if (save := reference()) is not None)
+        self.append(reference)
+        if len(self) > self._limit:
+            self[:] = [each for each in self if each() is not None]
+            self._limit = 2 * len(self) + 16
 
     def __bool__(self) -> bool:
-        return next(self.newest_first(), None) is not None
+        while len(self) and self[-1]() is None:
+            self.pop()
+        return len(self) > 0
+
+    def newest_first(self) -> Iterator["Save"]:
+        return (save for reference in reversed(self) if (save := reference()) is not None) if self else iter(())
 
 
 class Memory(weakref.ref[Any]):

@@ -15,7 +15,7 @@ from lightning_inplace.tracking.ledger import take_fingerprints
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.reach import WATCHED_SAVES
 from lightning_inplace.tracking.records import Save
-from lightning_inplace.tracking.tensors import copy_of, geometry_of, is_dense, tensors_in
+from lightning_inplace.tracking.tensors import copy_of, geometry_of, is_dense, node_of, tensors_in
 
 if TYPE_CHECKING:
     from lightning_inplace.tracking.recorder import Recorder
@@ -42,18 +42,17 @@ class SaveHooks:
         with DisableTorchFunction():
             save = self._record(operation, tensor)
             kept = copy_of(tensor) if recorder.copy_at_once and recorder.copy_at_once(save) else tensor
-            if operation.users_hooks is None:
-                # Autograd keeps leaves and inputs themselves, so it follows `.data = ...`. An output would be a cycle.
-                itself = kept.is_leaf or operation.version_before(kept) == save.version
-                save.tensor = kept if itself else kept.detach()
-            elif kept is tensor and is_dense(tensor):
-                save.geometry = geometry_of(tensor)
             if kept is not tensor:
                 save.version = kept._version
             if operation.users_hooks is None:
+                # Autograd keeps leaves and inputs themselves, so it follows `.data = ...`. An output would be a cycle.
+                itself = operation.version_before(kept) == save.version or node_of(kept) is None
+                save.tensor = kept if itself else kept.detach()
                 self._announce(operation, save, tensor, kept)
                 recorder.overhead += perf_counter() - began
                 return save
+            if kept is tensor and is_dense(tensor):
+                save.geometry = geometry_of(tensor)
         pack, unpack = operation.users_hooks
         packed = pack(kept)
         with DisableTorchFunction():
@@ -73,7 +72,7 @@ class SaveHooks:
                 return recorder.faults.stale(parcel, tensor)
             if parcel.fingerprint is not None:
                 recorder.faults.compare_values(parcel, tensor)
-        for listener in recorder.on_unpacked:
+        for listener in recorder.on.unpacked:
             listener(parcel)
         return tensor
 
@@ -83,7 +82,7 @@ class SaveHooks:
         Hooks hand backward a new tensor object, without the `.grad` and attributes that such a Function may rely on.
         So tensors that have those stay with autograd, and are only watched.
         """
-        nodes = (tensor.grad_fn for tensor in tensors_in(result, depth=1))
+        nodes = map(node_of, tensors_in(result, depth=1))
         node: Any = next((node for node in nodes if isinstance(node, BackwardCFunction)), None)
         if node is None or node._sequence_nr() < operation.first_node:
             return
@@ -92,7 +91,7 @@ class SaveHooks:
             tensor = None if raw is None or raw.unpack_hook else raw.data
             if tensor is None:
                 continue
-            special = (tensor.is_leaf and tensor.requires_grad) or vars(tensor) or type(tensor) is not Tensor
+            special = (tensor.requires_grad and node_of(tensor) is None) or vars(tensor) or type(tensor) is not Tensor
             if special and not (patched and not isinstance(tensor, Parameter)):
                 save = self._record(operation, tensor)
                 save.watched = weakref.ref(tensor)
@@ -113,7 +112,7 @@ class SaveHooks:
         try:
             if save.memory.exposure is not None:
                 take_fingerprints(save.memory)
-            for listener in self._recorder.on_saved:
+            for listener in self._recorder.on.saved:
                 listener(operation, save, tensor, kept)
         except Exception:
             self._recorder.stumbled()
@@ -121,7 +120,7 @@ class SaveHooks:
     def _unpack_users(self, parcel: UsersParcel) -> Tensor:
         """PyTorch checks nothing here, so a change is only noted."""
         recorder = self._recorder
-        for listener in recorder.on_unpacked:
+        for listener in recorder.on.unpacked:
             listener(parcel.save)
         tensor = parcel.unpack(parcel.packed)
         if isinstance(tensor, Tensor):

@@ -29,6 +29,20 @@ def tensors_in(value: object, depth: int = _DEEPEST_NESTING) -> list[Tensor]:
     return [tensor for item in items for tensor in tensors_in(item, depth - 1)] if depth else []
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    """True for a parameter's views too."""
+    base = tensor if tensor._base is None else tensor._base
+    return type(base) is not Tensor and isinstance(base, torch.nn.Parameter)
+
+
+def node_of(tensor: Tensor) -> Any:
+    """The tensor's `grad_fn`. Reading that raises for a view made under no_grad whose base has changed since."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def storage_of(tensor: Tensor) -> Any:
     """The object that all aliases of the tensor share. A sparse tensor has no one storage, and stands for itself."""
     try:
@@ -56,18 +70,18 @@ def geometry_of(tensor: Tensor) -> Geometry:
 
 def without_repeats(tensor: Tensor) -> Tensor:
     """An expanded tensor, less its repeated rows."""
-    if not is_dense(tensor) or 0 not in tensor.stride():
+    if tensor.layout is not torch.strided or tensor.is_nested or 0 not in tensor.stride() or not is_dense(tensor):
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def viewed_bytes(tensor: Tensor) -> int:
-    if tensor.is_sparse:
+    if tensor.layout is torch.strided:
+        tensor = tensor if tensor.is_contiguous() else without_repeats(tensor.detach())
+    elif tensor.is_sparse:
         return tensor._values().nbytes + tensor._indices().nbytes
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return sum(part.nbytes for part in (tensor.values(), tensor.crow_indices(), tensor.col_indices()))
-    if not tensor.is_contiguous() and is_dense(tensor):
-        tensor = without_repeats(tensor.detach())
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return sum(part.nbytes for part in (tensor.detach().values(), tensor.crow_indices(), tensor.col_indices()))
     return tensor.numel() * tensor.element_size()
 
 

@@ -1,0 +1,118 @@
+"""Edits that keep a saved tensor out of the way of a write: the write goes out of place, or one side gets a clone."""
+
+import ast
+
+from torch.nn import functional
+
+from lightning_inplace.repair.source_fix.edits import Change, Edit, NoEdit
+from lightning_inplace.repair.source_fix.ownership import Ownership
+from lightning_inplace.repair.source_fix.program import Program
+from lightning_inplace.repair.source_fix.switches import inplace_argument
+from lightning_inplace.repair.source_fix.trace import Hazard, memories_in
+
+# Methods whose out-of-place form has the same arguments and values. Autocast and strides do not change the first set.
+_ARITHMETIC = {"add_", "sub_", "mul_", "div_"}
+_VIEWS = {"squeeze_", "unsqueeze_", "t_", "transpose_"}
+_OTHERS = {
+    "abs_", "addcdiv_", "addcmul_", "ceil_", "clamp_", "clamp_max_", "clamp_min_", "clip_", "exp_", "floor_",
+    "index_add_", "index_copy_", "index_fill_", "lerp_", "log_", "masked_fill_", "masked_scatter_", "nan_to_num_",
+    "neg_", "pow_", "relu_", "round_", "scatter_", "scatter_add_", "sigmoid_", "sqrt_", "square_", "tanh_",
+}  # fmt: skip
+
+
+class Overwrites:
+    def __init__(self, program: Program) -> None:
+        self._program, self._ownership = program, Ownership(program)
+
+    def edits_for(self, hazard: Hazard) -> list[Edit]:
+        ways = [self._out_of_place, self._clone_result, self._clone_operands, self._clone_before_write]
+        if len({write.place.key for write in hazard.writes}) > 1:
+            # A branch could skip the first write and run the others. An edit at the save holds against them all.
+            ways.insert(2, ways.pop(0))
+        obstacle = NoEdit("no edit is sure to keep the forward values")
+        for way in ways:
+            try:
+                if edits := way(hazard):
+                    return edits
+            except NoEdit as reason:
+                obstacle = reason
+        raise obstacle
+
+    def _out_of_place(self, hazard: Hazard) -> list[Edit]:
+        program, ownership, write = self._program, self._ownership, hazard.writes[0]
+        node = program.node_of(write.place)
+        runs = program.runs_at(node)
+        if not (runs and all(run.place.op and run.copy_keeps_graph and run.keeps_dtype for run in runs)):
+            return []
+        plain = all(run.is_plain for run in runs)
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            same = isinstance(node.op, (ast.Add, ast.Sub, ast.Mult, ast.Div)) or (
+                plain and isinstance(node.op, ast.Pow)
+            )
+            return [program.edit(node, Change.EXPAND)] if same and ownership.is_sole(node.target.id, node) else []
+        if not isinstance(node, ast.Call):
+            return []
+        op, statement = write.place.op, program.parents[node]
+        if flag := inplace_argument(node, getattr(functional, op, None)):
+            return [program.edit(flag, Change.SET_FALSE)] if node.args and ownership.is_private(node.args[0]) else []
+        # A view leaves the memory open to the writes after it.
+        same = op in _ARITHMETIC or (op in _OTHERS and plain) or (op in _VIEWS and len(hazard.writes) == 1)
+        if not (same and isinstance(node.func, ast.Attribute) and node.func.value in program.operands(node, runs[0])):
+            return []
+        target, rename = node.func.value, program.edit(node, Change.DROP_UNDERSCORE)
+        if isinstance(statement, ast.Expr) and isinstance(target, ast.Name):
+            sole = ownership.is_sole(target.id, statement)
+            return [rename, program.edit(statement, Change.BIND, target.id)] if sole else []
+        return [rename] if ownership.is_private(target) else []
+
+    def _clone_result(self, hazard: Hazard) -> list[Edit]:
+        node, run = self._saver(hazard), hazard.run
+        if node is None or run is None or run.last_serial is None or run.result is not hazard.memory:
+            return []
+        written_after = hazard.writes[0].place.serial > run.last_serial
+        return [self._program.edit(node, Change.CLONE)] if written_after and self._ownership.is_private(node) else []
+
+    def _clone_operands(self, hazard: Hazard) -> list[Edit]:
+        program, node = self._program, self._saver(hazard)
+        if node is None or hazard.run is None:
+            return []
+        operands = program.carriers(node, hazard.run, hazard.memory) or []
+        given = set()
+        for run in program.runs_at(node):
+            memories = [program.operands(node, run).get(operand) for operand in operands]
+            origins = {program.origin(memory) for memory in memories if memory is not None}
+            returned = {program.origin(memory) for memory in memories_in(run.result)}
+            if None in memories or origins & (returned | run.exposed):
+                return []
+            given |= origins
+        # This also finds a write by a later operand, as in `x * relu_(x)`, which the clone would come too early for.
+        for trace in program.traces:
+            writes = (each for memory, all_ in trace.writes.items() if program.origin(memory) in given for each in all_)
+            if any(program.happens_within(write.place, node) for write in writes):
+                return []
+        return [program.edit(operand, Change.CLONE) for operand in operands]
+
+    def _clone_before_write(self, hazard: Hazard) -> list[Edit]:
+        program = self._program
+        node = program.node_of(hazard.writes[0].place)
+        writers = [run for run in program.runs_at(node) if run.place.op != "__getitem__"]
+        if node is None or not writers or not all(run.copy_keeps_graph for run in writers):
+            return []
+        statement, target = program.statement_of(node), getattr(node, "target", getattr(node, "func", node))
+        while isinstance(target, (ast.Subscript, ast.Attribute)):
+            target = target.value
+        if not isinstance(target, ast.Name) or program.happens_within(hazard.place, statement):
+            return []
+        simple = isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr))
+        if not (simple and self._ownership.is_sole(target.id, statement)):
+            return []
+        return [program.edit(statement, Change.INSERT_BEFORE, f"{target.id} = {target.id}.clone()")]
+
+    def _saver(self, hazard: Hazard) -> ast.expr | None:
+        node, run = self._program.node_of(hazard.place), hazard.run
+        if run is None or run not in self._program.runs_at(node):
+            return None
+        # A compiler drops a clone that its own graph has no use for.
+        if run.place.compiled and not all(write.place.compiled for write in hazard.writes):
+            return None
+        return node if isinstance(node, ast.expr) else None
