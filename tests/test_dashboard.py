@@ -185,6 +185,8 @@ def test_a_repaired_run_shows_its_patches_and_culprits(page, url):
     tab = open_tab(page, url, "repaired")
     expect(tab.locator("h1")).to_have_text("Repaired 2 conflicts with 2 patches")
     expect(tab.locator("table.patches")).to_contain_text("blocks.{0,1}.drop")
+    expect(tab.locator(".finding del")).to_contain_text(["nn.Dropout(0.1, inplace=True)"])
+    expect(tab.locator(".finding ins")).to_contain_text(["inplace=False"])
     tab.get_by_label("Culprits only").check()
     assert names(tab) == ["", "blocks.0", "blocks.0.act", "blocks.0.drop", "blocks.1", "blocks.1.act", "blocks.1.drop"]
 

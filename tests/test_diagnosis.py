@@ -226,7 +226,10 @@ class Block(nn.Module):
 
 def test_repeats_are_folded_and_sequential_members_show_where_they_were_built():
     with pytest.raises(InplaceError) as caught:
-        fit(lambda: Net(lambda self, x, y: self.loss(self.stack(x), y), stack=nn.Sequential(Block(), Block(), Block())), InplaceGuard())
+        fit(
+            lambda: Net(lambda self, x, y: self.loss(self.stack(x), y), stack=nn.Sequential(Block(), Block(), Block())),
+            InplaceGuard(),
+        )
     text, conflicts = str(caught.value), caught.value.conflicts
     assert [each.write.module for each in conflicts] == [f"stack.{index}.body.2" for index in range(3)]
     assert {each.write.built.line for each in conflicts} == marked(Block, "built")

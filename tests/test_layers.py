@@ -29,7 +29,9 @@ def test_bytes_of_a_small_mlp_on_rows_of_a_data_set():
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(inplace=True), nn.Linear(128, 16))
     data_set = torch.randn(1000, 64)
     layers = measured(model, lambda: model(data_set[32:64]).square().mean())
-    figures = {name: (each.calls, each.output_bytes, each.saved_bytes, each.parameter_bytes) for name, each in layers.items()}
+    figures = {
+        name: (each.calls, each.output_bytes, each.saved_bytes, each.parameter_bytes) for name, each in layers.items()
+    }
     assert figures == {
         "": (1, 32 * 16 * FLOAT, 24_576, (65 * 128 + 129 * 16) * FLOAT),
         "0": (1, 16_384, 8_192, 65 * 128 * FLOAT),
@@ -61,7 +63,12 @@ def test_shared_looped_frozen_and_structured_modules():
 
     rows = 2 * 8 * FLOAT
     figures = {name: (each.calls, each.output_bytes, each.saved_bytes) for name, each in measured(model, run).items()}
-    assert figures == {"frozen": (1, rows, 0), "cell": (3, 3 * rows, 3 * rows), "outputs": (1, rows + 8 * FLOAT, 0), "flat": (1, 0, 0)}
+    assert figures == {
+        "frozen": (1, rows, 0),
+        "cell": (3, 3 * rows, 3 * rows),
+        "outputs": (1, rows + 8 * FLOAT, 0),
+        "flat": (1, 0, 0),
+    }
 
 
 def test_a_checkpointed_block_keeps_nothing_and_is_called_once():
@@ -100,7 +107,9 @@ def test_time_goes_to_the_layer_that_sleeps():
         time.sleep(NAP_MS / 1000)
         return Nap.apply(self.loss(self.body(self.first(x)), y))
 
-    body = nn.Sequential(Sleeper("forward"), nn.ReLU(True), Sleeper("function"), Sleeper(""), Sleeper("hook"), nn.Tanh())
+    body = nn.Sequential(
+        Sleeper("forward"), nn.ReLU(True), Sleeper("function"), Sleeper(""), Sleeper("hook"), nn.Tanh()
+    )
     guard = InplaceGuard()
     fit(lambda: Net(step, body=body), guard, data=batches(3))
     layers = layers_of(guard.report)
@@ -186,7 +195,8 @@ def kept_bytes(*layers):
 
 
 @pytest.mark.parametrize(
-    "activation", [nn.ReLU, nn.LeakyReLU, nn.ELU, nn.CELU, nn.SELU, nn.RReLU, nn.SiLU, nn.Mish, nn.Hardswish, nn.ReLU6, nn.Dropout]
+    "activation",
+    [nn.ReLU, nn.LeakyReLU, nn.ELU, nn.CELU, nn.SELU, nn.RReLU, nn.SiLU, nn.Mish, nn.Hardswish, nn.ReLU6, nn.Dropout],
 )
 def test_audit_knows_whether_the_spared_bytes_would_have_been_kept(activation):
     around = lambda inplace: (nn.Linear(8, 8), activation(inplace=inplace), nn.Linear(8, 8))  # noqa: E731

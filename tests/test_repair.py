@@ -1,10 +1,12 @@
 """A repaired run equals the run of corrected code."""
 
 import copy
+import json
 import pickle
 import random
 import weakref
 from dataclasses import dataclass
+from pathlib import Path
 
 import lightning as L
 import numpy
@@ -86,7 +88,13 @@ def with_scaler():
 @both_windows
 @pytest.mark.parametrize(
     "options",
-    [{}, {"accumulate_grad_batches": 2}, {"gradient_clip_val": 0.01}, {"precision": "bf16-mixed"}, {"plugins": with_scaler}],
+    [
+        {},
+        {"accumulate_grad_batches": 2},
+        {"gradient_clip_val": 0.01},
+        {"precision": "bf16-mixed"},
+        {"plugins": with_scaler},
+    ],
     ids=["plain", "accumulation", "clipping", "bf16", "scaler"],
 )
 def test_nothing_counts_twice(steps, options):
@@ -181,7 +189,9 @@ def test_a_harmless_change_of_the_batch_is_not_made_twice(steps):
 
 
 def mlp(fixed):
-    body = nn.Sequential(nn.Linear(4, 8), nn.ReLU(True), nn.Dropout(0.3, not fixed), nn.Linear(8, 4), nn.ELU(inplace=True))
+    body = nn.Sequential(
+        nn.Linear(4, 8), nn.ReLU(True), nn.Dropout(0.3, not fixed), nn.Linear(8, 4), nn.ELU(inplace=True)
+    )
     return Net(through_body, body=body)
 
 
@@ -426,6 +436,18 @@ def test_patches_come_back_from_a_checkpoint_that_is_plain_data(capsys):
     assert_same(resumed, fit(lambda: two_patches(True), ckpt_path="patched.ckpt", max_epochs=2), 1e-6)
     assert (actions(guard.report), guard.report.conflicts) == (["copy_saved", "switch_flag"], [])
     assert "run again" not in capsys.readouterr().err
+
+
+def test_stored_format_1_patches_load_whole():
+    stored = json.loads((Path(__file__).with_name("data") / "patches-format-1.json").read_text())
+    first = fit(lambda: two_patches(True))
+    first.trainer.save_checkpoint("old.ckpt")
+    torch.save(torch.load("old.ckpt") | {"lightning_inplace": stored}, "old.ckpt")
+    guard = InplaceGuard(fix=True)
+    resumed = fit(lambda: two_patches(False), guard, ckpt_path="old.ckpt", max_epochs=2)
+    resumed.trainer.save_checkpoint("new.ckpt")
+    assert torch.load("new.ckpt")["lightning_inplace"]["rules"][:2] == stored["rules"]
+    assert_same(resumed, fit(lambda: two_patches(True), ckpt_path="old.ckpt", max_epochs=2), 1e-6)
 
 
 def test_patches_hold_in_a_second_fit_of_the_same_model():

@@ -125,11 +125,30 @@ WHISPER = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("
 WHISPER |= {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
 LIBRARY_MODELS = {
     "BertForMaskedLM": {"vocab_size": 20, **SMALL},
-    "GPT2LMHeadModel": {"vocab_size": 20, "n_embd": 16, "n_layer": 2, "n_head": 2, "bos_token_id": 1, "eos_token_id": 1},
-    "T5ForConditionalGeneration": {"vocab_size": 20, "d_model": 16, "d_ff": 32, "num_layers": 2, "decoder_start_token_id": 0},
+    "GPT2LMHeadModel": {
+        "vocab_size": 20,
+        "n_embd": 16,
+        "n_layer": 2,
+        "n_head": 2,
+        "bos_token_id": 1,
+        "eos_token_id": 1,
+    },
+    "T5ForConditionalGeneration": {
+        "vocab_size": 20,
+        "d_model": 16,
+        "d_ff": 32,
+        "num_layers": 2,
+        "decoder_start_token_id": 0,
+    },
     "ViTForImageClassification": {"image_size": 16, "patch_size": 8, **SMALL},
     "ResNetForImageClassification": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
-    "WhisperForConditionalGeneration": {"vocab_size": 20, "d_model": 16, "num_mel_bins": 8, "max_source_positions": 8, **WHISPER},
+    "WhisperForConditionalGeneration": {
+        "vocab_size": 20,
+        "d_model": 16,
+        "num_mel_bins": 8,
+        "max_source_positions": 8,
+        **WHISPER,
+    },
 }
 
 

@@ -50,7 +50,9 @@ def test_fabric():
 def test_without_a_model_modules_are_named_by_class():
     with pytest.raises(InplaceError) as caught, track():
         train(mlp(faulty=True))
-    assert [(each.save.module, each.write.module) for each in caught.value.conflicts] == [("Sequential.1", "Sequential.2")]
+    assert [(each.save.module, each.write.module) for each in caught.value.conflicts] == [
+        ("Sequential.1", "Sequential.2")
+    ]
 
 
 def test_a_gan_loop_blames_the_optimizer_and_not_a_kept_graph():
@@ -82,7 +84,9 @@ def test_a_write_to_the_input_of_a_checkpoint(reentrant):
     assert_located(caught.value.conflicts, step)
 
 
-@pytest.mark.parametrize("make", [lambda: torch.eye(4).to_sparse(), lambda: torch.eye(4) * 1j], ids=["sparse", "complex"])
+@pytest.mark.parametrize(
+    "make", [lambda: torch.eye(4).to_sparse(), lambda: torch.eye(4) * 1j], ids=["sparse", "complex"]
+)
 def test_sparse_and_complex_tensors(make):
     def step():
         matrix = make()

@@ -170,9 +170,19 @@ def dead_stores_and_borrowed_memory(self, x, y):
     return self.loss(self.first(torch.from_numpy(array)), y)
 
 
+def views_made_without_grad(self, x, y):
+    """Asking such a view for its grad_fn raises, once its base has changed."""
+    with torch.no_grad():
+        self.row = getattr(self, "row", self.first.weight[0])
+        self.last.weight[1].fill_(0)
+    nn.Embedding(5, 3, padding_idx=0)
+    return self.loss(self.first(x), y)
+
+
 @pytest.mark.parametrize(
     "step",
     [
+        views_made_without_grad,
         harmless_inplace,
         product,
         frozen_transformer,

@@ -1,0 +1,151 @@
+"""Jobs for two gloo ranks on loopback. `python ranks_job.py JOB STRATEGY` starts both."""
+
+import sys
+import warnings
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from support import QUIET, Net
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_inplace import InplaceError, InplaceGuard, track
+
+
+class Model(Net):
+    """`fault` names the kind, which occurs on `ranks` from batch `start` on."""
+
+    def __init__(self, fault, ranks=(0, 1), start=1, manual=False, gather=False, fixed=False):
+        flagged = fault in ("flag", "refused") and not fixed
+        super().__init__(None, norm=nn.BatchNorm1d(4, affine=False), drop=nn.Dropout(0.3, inplace=flagged))
+        self.fault, self.ranks, self.start, self.gather, self.fixed = fault, ranks, start, gather, fixed
+        self.automatic_optimization = not manual
+
+    def configure_model(self):
+        if self.device_mesh is not None and not hasattr(self.first, "unshard"):
+            self.first = nn.Sequential(self.first, nn.Linear(4, 4))
+            for module in (self.first[0], self.first[1], self.first, self.last):
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+    def shift(self, hidden):
+        hidden = hidden.sigmoid()
+        if self.global_rank not in self.ranks or self.index < self.start:
+            return hidden
+        if self.fault == "crash":
+            raise ValueError("the user's own")
+        if self.fault in ("flag", "refused"):
+            return self.drop(hidden.chunk(1)[0] if self.fault == "refused" else hidden.exp())
+        if self.fixed:
+            return hidden + 1
+        hidden += 1
+        return hidden
+
+    def training_step(self, batch, batch_idx):
+        (x, y), self.index = batch, batch_idx
+        hidden = self.norm(self.first(x)) + torch.randn(4)
+        if self.fault == "recomputed":
+            hidden = checkpoint(self.shift, hidden, use_reentrant=True)
+        elif self.fault == "compiled":
+            hidden = self.shift(torch.compile(torch.sin, backend="aot_eager")(hidden))
+        else:
+            hidden = self.shift(hidden)
+        if self.gather:
+            hidden = hidden + self.all_gather(hidden).mean(0)
+        loss = self.loss(hidden, y)
+        self.log("loss", loss, sync_dist=self.fault != "refused")
+        if self.automatic_optimization:
+            return loss
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
+
+
+class OtherStrategy(DDPStrategy):
+    def configure_ddp(self):
+        pass
+
+
+def train(strategy, model_options, *callbacks, **options):
+    L.seed_everything(0, verbose=False)
+    model = Model(**model_options)
+    strategy = {"fsdp2": ModelParallelStrategy(2, 1), "other": OtherStrategy()}.get(strategy, strategy)
+    data = DataLoader(TensorDataset(torch.randn(48, 4), torch.randn(48, 4)), batch_size=6)
+    trainer = L.Trainer(strategy=strategy, devices=2, callbacks=list(callbacks), **QUIET | options)
+    trainer.fit(model, data)
+    state = {
+        name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in model.state_dict().items()
+    }
+    return state, dict(trainer.callback_metrics), torch.get_rng_state(), trainer.global_step
+
+
+REPAIRS = {
+    "all ranks": ({"fault": "add", "start": 0}, {}),
+    "rank 1": ({"fault": "add", "ranks": (1,), "gather": True}, {}),
+    "rank 0, accumulating": ({"fault": "add", "ranks": (0,)}, {"accumulate_grad_batches": 2}),
+    "flag": ({"fault": "flag", "ranks": (1,)}, {}),
+    "manual": ({"fault": "add", "ranks": (1,), "manual": True}, {}),
+    "recomputed": ({"fault": "recomputed", "ranks": (1,)}, {}),
+    "refused": ({"fault": "refused"}, {}),
+    "compiled": ({"fault": "compiled", "ranks": (1,)}, {}),
+}
+
+
+def repairs(strategy):
+    for name, (model, options) in REPAIRS.items():
+        twin = train(strategy, model | {"fixed": True}, **options)
+        healthy = train(strategy, model | {"fixed": True}, InplaceGuard(fix=True, steps=2), **options)
+        torch.testing.assert_close(healthy, twin, rtol=0, atol=0)
+        repaired = train(strategy, model, InplaceGuard(fix=True, steps=2, dirpath=name), **options)
+        torch.testing.assert_close(repaired, twin, rtol=1e-6, atol=1e-6)
+        print(f"rank {torch.distributed.get_rank()} equals its twin: {name}\n", end="", flush=True)
+
+
+FAILURES = {
+    "one": ({"fault": "add", "ranks": (1,)}, {}),
+    "both": ({"fault": "add"}, {}),
+    "stuck": ({"fault": "refused", "ranks": (1,), "gather": True}, {}),
+    "crash": ({"fault": "crash", "ranks": (1,)}, {}),
+    "late": ({"fault": "add", "ranks": (1,), "start": 2}, {"steps": 1, "fix": True}),
+    "late-both": ({"fault": "add", "start": 2}, {"steps": 1}),
+    "late-gather": ({"fault": "add", "ranks": (1,), "start": 2, "gather": True}, {"steps": 1}),
+    "fix": ({"fault": "add"}, {"fix": True}),
+}
+
+
+def spawned(strategy):
+    guard = InplaceGuard(fix=True)
+    weights = train(strategy, {"fault": "add", "ranks": (1,)}, guard)[0]
+    torch.testing.assert_close(weights, train(strategy, {"fault": "add", "ranks": (1,), "fixed": True})[0])
+    print("parent:", guard.report.status, guard.report.conflicts[0].ranks, len(guard.report.patches))
+    guard = InplaceGuard()
+    try:
+        train(strategy, {"fault": "add", "ranks": (1,)}, guard)
+    except torch.multiprocessing.ProcessRaisedException as error:
+        print("parent:", guard.report.status, guard.report.conflicts[0].ranks, "hidden += 1" in str(error))
+
+
+def second_forward(strategy):
+    fabric = L.Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    fabric.launch()
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    try:
+        with track(model):
+            anchor = model(torch.randn(6, 4))
+            positive = model(torch.randn(6, 4))
+            (anchor * positive).sum().backward()
+    except InplaceError as error:
+        print(error, flush=True)
+    fabric.barrier()
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    job, strategy = sys.argv[1:]
+    if job in FAILURES:
+        train(strategy, FAILURES[job][0], InplaceGuard(**FAILURES[job][1]))
+    else:
+        globals()[job](strategy)
