@@ -56,7 +56,8 @@ class Tracker:
             self._session.warn_of(new)
         elif is_inplace_error(error):
             self._session.report.status = Status.FAILED.value
-            error.__traceback__ = without_own_frames(traceback)
+            if traceback is not None:
+                error.__traceback__ = without_own_frames(traceback)
             if interception.saw_compiled or not isinstance(error, InplaceError):
                 add_advice(error, _COMPILED)
 

@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from contextlib import nullcontext
+from unittest import mock
 
 import lightning as L
 import torch
@@ -13,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_inplace import InplaceError, InplaceGuard, track
+from lightning_inplace import InplaceGuard, InplaceWarning, track
 
 
 class Model(Net):
@@ -131,14 +133,22 @@ def spawned(strategy):
 def second_forward(strategy):
     fabric = L.Fabric(accelerator="cpu", devices=2, strategy=strategy)
     fabric.launch()
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
-    try:
-        with track(model):
-            anchor = model(torch.randn(6, 4))
-            positive = model(torch.randn(6, 4))
-            (anchor * positive).sum().backward()
-    except InplaceError as error:
-        print(error, flush=True)
+
+    def outcome(context):
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        try:
+            with context(model):
+                anchor = model(torch.randn(6, 4))
+                positive = model(torch.randn(6, 4))
+                (anchor * positive).sum().backward()
+        except RuntimeError as error:
+            return error
+
+    warnings.simplefilter("error", InplaceWarning)
+    assert (outcome(track) is None) == (outcome(nullcontext) is None)
+    # Recent releases of torch hide the broadcast from the version check. Older ones fail, as they do here.
+    with mock.patch("torch.autograd._unsafe_preserve_version_counter", nullcontext):
+        print(outcome(track), flush=True)
     fabric.barrier()
 
 

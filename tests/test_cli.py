@@ -207,6 +207,7 @@ def test_a_fault_is_diagnosed_and_published_but_not_retried():
     assert result.returncode == 1
     assert result.stderr.splitlines()[1].startswith(f'  File "{Path.cwd() / "train.py"}"')
     assert "InplaceError" in result.stderr
+    assert "lightning_inplace/" not in result.stderr
     assert "--fix cannot retry" in result.stderr
     assert "out/report.json" in result.stderr
     report = Report.load("out")

@@ -161,7 +161,7 @@ FAULTS = [
     (slices, "augmented_assignment", True, "hidden = hidden.clone()"),
     (out_argument, "out_argument", True, "drop out="),
     (sibling, "sibling_view", True, "values are intact"),
-    (shape_only, "shape_only", True, "x.unsqueeze(...)"),
+    (shape_only, "shape_only", True, "`hidden = hidden.unsqueeze(0)`"),
     (batch_tensor, "batch", True, "data set"),
     (buffer, "buffer", True, "`scale`"),
     (parameter, "parameter", False, "`last.weight`"),
