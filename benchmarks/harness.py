@@ -1,7 +1,5 @@
 """Trains through the real Trainer, and times the steps from outside, with no callback of its own."""
 
-import contextlib
-import io
 import logging
 import os
 import re
@@ -13,10 +11,13 @@ from pathlib import Path
 import lightning as L
 import torch
 
+import lightning_inplace.callback.fit
+
 os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler prints two lines a step
 torch.set_num_threads(1)
 warnings.simplefilter("ignore")
 logging.disable(logging.INFO)
+lightning_inplace.callback.fit.say = lambda text: None
 
 
 class Task(L.LightningModule):
@@ -56,7 +57,7 @@ class Feed:
 def fit(task, inputs, steps, guard=None, read=time.perf_counter):
     """What `read` gives before each of the steps, and after the last."""
     feed = Feed(inputs, steps + 1, read)
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder:
         quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
         callbacks = [guard] if guard else []
         trainer = L.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, default_root_dir=folder, **quiet)

@@ -69,5 +69,5 @@ def transformer():
     return net, torch.randint(1000, (8, 64))
 
 
-# With the steps that one fit times.
-MODELS = {"tiny MLP": (mlp, 60), "GRU loop": (gru, 8), "ResNet": (resnet, 3), "transformer": (transformer, 3)}
+# With the steps in one turn.
+MODELS = {"tiny MLP": (mlp, 40), "GRU loop": (gru, 4), "ResNet": (resnet, 1), "transformer": (transformer, 1)}

@@ -1,7 +1,7 @@
-"""Prints the tables of docs/cost.md. It reads memory from /proc, so it needs Linux."""
+"""Prints the tables of docs/cost.md. It reads memory from /proc and sets glibc's allocator, so it needs Linux."""
 
 import argparse
-import os
+import ctypes
 import subprocess
 import sys
 
@@ -9,20 +9,28 @@ import alternatives
 import overhead
 import scaling
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--rounds", type=int, default=15, help="interleaved rounds of the timing table")
-parser.add_argument("--only", choices=["time", "memory"], help="print only this part")
-arguments = parser.parse_args()
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -3, -4, -8
+PARTS = ["time", "memory", "alternatives"]
 
-if arguments.only == "memory":
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--rounds", type=int, default=40, help="interleaved rounds of the timing table")
+parser.add_argument("--only", choices=PARTS, help="print only this part")
+arguments = parser.parse_args()
+mallopt = ctypes.CDLL(None).mallopt
+
+if arguments.only == "time":
+    # Freed memory is kept, as on a GPU. Otherwise page faults move a step's time by a tenth, at random.
+    for option, value in {TRIM_THRESHOLD: 2**31 - 1, MMAP_MAX: 0, ARENA_MAX: 1}.items():
+        mallopt(option, value)
+    overhead.time_table(arguments.rounds)
+elif arguments.only == "memory":
+    mallopt(MMAP_THRESHOLD, 16384)  # each freed tensor is handed back at once, so the process's size follows them
     overhead.memory_table()
     scaling.repair_table()
     scaling.growth_table()
     scaling.long_run_table()
-else:
-    overhead.time_table(arguments.rounds)
-if arguments.only is None:
+elif arguments.only == "alternatives":
     alternatives.comparison_table()
-    # With this threshold, glibc hands each freed tensor back at once, so the process's size follows them.
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "16384"}
-    subprocess.run([sys.executable, __file__, "--only", "memory"], env=environment, check=True)
+else:
+    for part in PARTS:
+        subprocess.run([sys.executable, __file__, "--only", part, "--rounds", str(arguments.rounds)], check=True)
