@@ -3,13 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_inplace.tracking.node_saves import parcels_of
 from lightning_inplace.tracking.records import Save
 
 WATCHED_SAVES = "lightning_inplace.watched"
@@ -95,19 +95,7 @@ def _stagger_release(nodes: Iterable[Any]) -> None:
             keeper.metadata["lightning_inplace.next"] = kept
 
 
-@cache
-def _slots(node_type: type) -> list[str]:
-    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
-
-
 def _saves_of(node: Any) -> Iterator[Save]:
     if isinstance(node, BackwardCFunction):
         yield from node.metadata.get(WATCHED_SAVES, ())
-    for slot in _slots(node.__class__):
-        try:
-            raw = getattr(node, slot)
-        except RuntimeError:  # this node has run, and has freed its saves
-            continue
-        for each in raw if isinstance(raw, tuple) else (raw,):
-            if each is not None and isinstance(each.data, Save):
-                yield each.data
+    yield from (parcel for parcel in parcels_of(node) if isinstance(parcel, Save))

@@ -115,7 +115,7 @@ class Recorder:
         outer, self.operation = self.operation, operation
         # Hooks are on for one operation at a time, so they are always innermost and never in torch.func's way.
         saving = (is_grad_enabled() or op.opaque) and _saved_tensors_hooks_is_enabled()
-        pushed = False
+        pushed, top = False, None
         if saving:
             top = _top_saved_tensors_default_hooks(False)
             if top is not None and top[0] is self._pack:
@@ -127,7 +127,7 @@ class Recorder:
         try:
             result = function(*args, **operation.kwargs)
             began = perf_counter()
-            self._conclude(operation, result, targets, adopt=saving and not (hooked or pushed))
+            self._conclude(operation, result, targets, adopt=saving and not hooked and top is None)
             self.overhead += perf_counter() - began
             return result
         except RuntimeError as error:

@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_inplace.tracking.ledger import take_fingerprints
+from lightning_inplace.tracking.node_saves import peeked, plain_saves_of
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.reach import WATCHED_SAVES
 from lightning_inplace.tracking.records import Save
@@ -63,6 +64,9 @@ class SaveHooks:
 
     def unpack(self, parcel: Save | UsersParcel) -> Tensor:
         recorder = self._recorder
+        if (found := peeked.get()) is not None:
+            found.append(parcel)
+            return Tensor()
         if type(parcel) is not Save:
             return self._unpack_users(parcel)  # type: ignore[arg-type]
         tensor = parcel.tensor
@@ -87,10 +91,7 @@ class SaveHooks:
         if node is None or node._sequence_nr() < operation.first_node:
             return
         patched = self._recorder.patched_here and self._recorder.patched_here(operation)
-        for raw in node._raw_saved_tensors:
-            tensor = None if raw is None or raw.unpack_hook else raw.data
-            if tensor is None:
-                continue
+        for raw, tensor in plain_saves_of(node):
             special = (tensor.requires_grad and node_of(tensor) is None) or vars(tensor) or type(tensor) is not Tensor
             if special and not (patched and not isinstance(tensor, Parameter)):
                 save = self._record(operation, tensor)
