@@ -37,6 +37,12 @@ def augmented(self, x, y):
 
 def underscore(self, x, y):
     hidden = self.first(x).exp()  # saves
+    hidden.clamp_(max=1)  # writes
+    return self.loss(hidden, y)
+
+
+def detached(self, x, y):
+    hidden = self.first(x).exp()  # saves
     hidden.detach().clamp_(max=1)  # writes
     return self.loss(hidden, y)
 
@@ -158,6 +164,7 @@ FAULTS = [
     (flag_with_reader, "inplace_flag", True, "would change the maths"),
     (augmented, "augmented_assignment", True, "hidden = hidden - (x + 1)"),
     (underscore, "underscore_method", True, "`clamp` without the underscore"),
+    (detached, "underscore_method", True, "clone the result of the saving line"),
     (slices, "augmented_assignment", True, "hidden = hidden.clone()"),
     (out_argument, "out_argument", True, "drop out="),
     (sibling, "sibling_view", True, "values are intact"),
@@ -195,6 +202,70 @@ def test_names_the_lines_and_gives_fitting_advice(step, kind, patchable, advice,
     assert (first.kind, first.patchable, first.silent, first.possible) == (kind, patchable, False, False)
     assert advice in first.advice
     assert str(plain.value)[:40] in str(error)
+
+
+def through_a_view(self, x, y):
+    hidden = self.first(x).tanh()
+    row = hidden[0]
+    row += 1
+    return self.loss(hidden, y)
+
+
+def under_no_grad(self, x, y):
+    hidden = self.first(x).tanh()
+    with torch.no_grad():
+        hidden += 1
+    return self.loss(hidden, y)
+
+
+def list_item(self, x, y):
+    levels = [self.first(x).tanh(), x]
+    levels[0] += levels[1]
+    return self.loss(levels[0], y)
+
+
+def saved_by_the_same_statement(self, x, y):
+    hidden = self.first(x)
+    hidden[:] = self.first(hidden)
+    return self.loss(hidden, y)
+
+
+def method_on_a_slice(self, x, y):
+    hidden = self.first(x).tanh()
+    hidden[:, :2].mul_(2)
+    return self.loss(hidden, y)
+
+
+def no_out_of_place_form(self, x, y):
+    scores = self.first(x).exp()
+    scores.fill_diagonal_(0)
+    return self.loss(scores, y)
+
+
+def argument_of_a_helper(self, x, y):
+    def shift(values):
+        values += 1
+
+    hidden = self.first(x).tanh()
+    shift(hidden)
+    return self.loss(hidden, y)
+
+
+@pytest.mark.parametrize(
+    ("step", "advice"),
+    [
+        (through_a_view, "clone the result of the saving line.\nA copy at the write would change the maths"),
+        (under_no_grad, "clone the result of the saving line.\nUnder no_grad"),
+        (list_item, "write out of place: `levels[0] = levels[0] + levels[1]`"),
+        (saved_by_the_same_statement, "use a `.clone()` of it on the saving line"),
+        (method_on_a_slice, "clone the result of the saving line"),
+        (no_out_of_place_form, "write to a copy: put `scores = scores.clone()`"),
+        (argument_of_a_helper, "write out of place: `values = values + 1`.\nIf the caller must see this write"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_advice_avoids_an_edit_that_would_lose_the_write(step, advice):
+    assert failure(step).conflicts[0].advice.startswith(advice)
 
 
 def test_message_shows_both_lines_with_carets():

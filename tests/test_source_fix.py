@@ -171,6 +171,11 @@ STEPS = {
             "s = torch.mul(g.clone(), other=g.clone()) + (g if batch_idx else g).clone().sin()",
         ],
     ),
+    "a saver on a branch that runs later": (
+        "if batch_idx < 2:\n    h = self.first(x).tanh()\nelse:\n    h = self.last(x).tanh()\nh += x",
+        "h = (self.first if batch_idx < 2 else self.last)(x).tanh() + x",
+        ["h = self.first(x).tanh().clone()", "h = self.last(x).tanh().clone()"],
+    ),
     "in-place saver": (
         "h = self.first(x)\nh = F.relu(h, inplace=True)\nh[0] = 1",
         "h = F.relu(self.first(x)).index_fill(0, torch.tensor(0), 1)",
@@ -210,6 +215,62 @@ def test_flag_from_a_factory_gets_a_clone_at_the_call(project):
     top, init = "def act():\n    return nn.ReLU(inplace=True)", "self.act = act()"
     faulty, corrected = source("h = self.act(self.first(x).tanh())", init, top), "h = self.first(x).tanh().relu()"
     project.expect_fix(faulty, source(corrected), ["h = self.act(self.first(x).tanh().clone())"])
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        "self.act = nn.ReLU(inplace=True)\nself.swap()",
+        "self.act = given or nn.ReLU(inplace=True)",
+        "self.act = nn.ReLU(inplace=True)\nsetattr(self, 'act', nn.ReLU(True))",
+    ],
+    ids=["replaced", "passed in", "setattr"],
+)
+def test_constructor_that_did_not_build_the_module_is_left_alone(project, init):
+    top = "given = nn.ReLU(inplace=True)\n"
+    if "swap" in init:
+        top += "def swap(self):\n    self.act = given\n"
+    faulty = source("h = self.act(self.first(x).tanh())", init.replace("self.swap()", "swap(self)"), top)
+    corrected = source("h = self.first(x).tanh().relu()")
+    project.expect_fix(faulty, corrected, ["h = self.act(self.first(x).tanh().clone())"])
+
+
+def test_flag_with_a_caller_that_has_not_run_has_no_edit(project):
+    top, init = "def act():\n    return nn.ReLU(inplace=True)", "self.act = act()"
+    step = "h = self.act(self.first(x).tanh())\nif batch_idx == 2:\n    h = self.act(h.tanh())"
+    corrected = "h = self.first(x).tanh().relu()\nif batch_idx == 2:\n    h = h.tanh().relu()"
+    project.expect_lines_work(project.load(source(step, init, top)), source(corrected), "another caller")
+
+
+def test_operand_that_is_none_in_another_step(project):
+    init, top = "self.cell = nn.RNNCell(4, 4)", "def start(x, index):\n    return x + 1 if index else None"
+    step = "state = start(x, batch_idx)\nh = self.cell(x, state)"
+    faulty = source(step + "\nif state is not None:\n    state *= 2", init, top)
+    added = ["h = self.cell(x, None if state is None else state.clone())"]
+    project.expect_fix(faulty, source(step, init, top), added)
+
+
+def test_operand_that_is_a_number_in_another_step_gets_no_clone(project):
+    step = "g = x + 1 if batch_idx else 1.0\nh = self.first(x) * g\nall = [g]\ng *= 2"
+    report = project.repair(project.load(source(step)))
+    assert not report.diff and "`g` may not be a tensor" in report.notes[0]
+
+
+def test_save_in_a_hook_is_not_left_to_copy_saved_tensors(project):
+    init = "self.first.register_forward_hook(lambda *a: a[2].tanh().add_(1))"
+    report = project.repair(project.load(source("h = self.first(x)", init), project.root / "site-packages" / "m.py"))
+    assert "# by hand" in report.notes[0] and "copy_saved_tensors" not in report.notes[0]
+
+
+def test_checkpointed_method_of_a_submodule(project):
+    top = (
+        "from torch.utils.checkpoint import checkpoint\n"
+        "class Block(nn.Module):\n"
+        "    def inner(self, x):\n        h = x.tanh()\n        h *= 2\n        return h.sin()\n"
+        "    def forward(self, x):\n        return checkpoint(self.inner, x, use_reentrant=False)\n"
+    )
+    faulty = source("h = self.block(self.first(x))", "self.block = Block()", top)
+    project.expect_fix(faulty, source("h = (self.first(x).tanh() * 2).sin()"), ["h = h * 2"])
 
 
 BLOCK = """
@@ -258,6 +319,13 @@ def test_data_set_stays_unchanged(project, unpack, data, added):
     faulty = source("h = self.first(x)\nx *= 2\nh = h + x", unpack=unpack)
     corrected = source("h = self.first(x) + 2 * x", unpack=unpack)
     project.expect_fix(faulty, corrected, [*added, "h = self.first(x.clone())"], data, max_epochs=2)
+
+
+def test_batch_item_that_a_later_step_writes_is_cloned_too(project):
+    faulty = source("h = self.first(x)\nx *= 2\nif batch_idx == 2:\n    y[0].add_(1)")
+    corrected = source("h = self.first(x)\nif batch_idx == 2:\n    y = torch.cat([y[:1] + 1, y[1:]])")
+    added = ["x = x.clone()", "y = y.clone()", "h = self.first(x.clone())"]
+    project.expect_fix(faulty, corrected, added, max_epochs=2)
 
 
 def test_batch_items_on_one_storage_stay_aliased(project):

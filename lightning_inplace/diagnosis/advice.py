@@ -1,9 +1,7 @@
 """What to do about each kind of fault, and which of the usual cures would not work."""
 
-import ast
-
+from lightning_inplace.diagnosis.cures import as_view, cure_for, switch
 from lightning_inplace.diagnosis.kinds import spelling_of
-from lightning_inplace.diagnosis.source import later_reader, nodes_around
 from lightning_inplace.report import Kind
 from lightning_inplace.tracking.records import Clash, Save, Write
 
@@ -49,7 +47,7 @@ def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
     save = clash.save
     if kind in _FIXED:
         flagged = write is not None and save is None and clash.refusal and spelling_of(write) is Kind.INPLACE_FLAG
-        return f"{_switch(write)}.\nOtherwise {_FIXED[kind]}" if write and flagged else _FIXED[kind]
+        return f"{switch(write)}.\nOtherwise {_FIXED[kind]}" if write and flagged else _FIXED[kind]
     if write is None:
         return _unseen(clash)
     if save is None:
@@ -84,63 +82,21 @@ def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
             beside = f"\n{_SHARED_COUNTER}" if clash.beside else ""
             return (
                 f"the step writes into its own batch, and so changes an in-memory data set in every epoch. "
-                f"{_capital(_out_of_place(write))}.{beside}"
+                f"{_capital(cure_for(clash, write, save))}.{beside}"
             )
         case Kind.SHAPE_ONLY:
             op = write.place.op
-            return f"use `{_as_view(write)}`, which costs nothing. {op} changes no value, but counts as a write."
+            return f"use `{as_view(write)}`, which costs nothing. {op} changes no value, but counts as a write."
         case Kind.SIBLING_VIEW:
             return (
                 "pass a `.clone()` of the view on the saving line, or collect the pieces in a list and torch.stack "
                 f"them.\n{_SHARED_COUNTER}"
             )
-    return f"{_out_of_place(write)}.{_remarks(clash, write, save)}"
+    return f"{cure_for(clash, write, save)}.{_remarks(clash, write, save)}"
 
 
 def _capital(text: str) -> str:
     return text[0].upper() + text[1:]
-
-
-def _switch(write: Write) -> str:
-    if not write.by_module_flag:
-        return "pass inplace=False here"
-    name = write.place.module
-    return "set inplace=False on " + (name if name.rpartition(".")[2].isdecimal() else name.rpartition(".")[2])
-
-
-def _as_view(write: Write) -> str:
-    op = write.place.op
-    match nodes_around(write.place.innermost):
-        case [ast.Call(ast.Attribute(target, name), args, keywords), parent, *_] if name == op:
-            call = ast.unparse(ast.Call(ast.Attribute(target, op[:-1]), args, keywords))
-            return f"{ast.unparse(target)} = {call}" if isinstance(parent, ast.Expr) else call
-    return f"x = x.{op[:-1]}(...)"
-
-
-def _out_of_place(write: Write) -> str:
-    around = nodes_around(write.place.innermost)
-    node = around[0] if around else None
-    match spelling_of(write):
-        case Kind.INPLACE_FLAG:
-            if reader := later_reader(write.place.innermost):
-                return (
-                    f"put `{reader[0]} = {reader[0]}.clone()` before this line.\ninplace=False would change the "
-                    f"maths: line {reader[1]} reads `{reader[0]}` and sees this write"
-                )
-            return _switch(write)
-        case Kind.AUGMENTED_ASSIGNMENT if isinstance(node, ast.AugAssign):
-            if not isinstance(node.target, ast.Subscript):
-                value = ast.unparse(ast.BinOp(node.target, node.op, node.value))
-                return f"write out of place: `{ast.unparse(node.target)} = {value}`"
-            node = node.target
-        case Kind.UNDERSCORE_METHOD if write.place.op not in ("copy_", "zero_", "fill_"):
-            return f"use `{write.place.op[:-1]}` without the underscore, and keep its result"
-        case Kind.OUT_ARGUMENT:
-            return "drop out=, and use the returned tensor"
-        case Kind.OPAQUE_CALL:
-            return "this call writes to its argument. Pass it a `.clone()`"
-    name = ast.unparse(node.value) if isinstance(node, ast.Subscript) else "x"
-    return f"write to a copy: put `{name} = {name}.clone()` before the write"
 
 
 def _remarks(clash: Clash, write: Write, save: Save) -> str:

@@ -1,9 +1,9 @@
 """Finds the call that built a module, where the source leaves no doubt."""
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from lightning_inplace.diagnosis.source import syntax_of
+from lightning_inplace.diagnosis.source import assignments_in, syntax_of
 from lightning_inplace.origins import is_plumbing
 
 ClassOf = Callable[[str], type | None]
@@ -18,21 +18,11 @@ def constructor_of(name: str, class_of: ClassOf) -> tuple[str, ast.Call] | None:
             continue
         functions = (node for node in ast.walk(syntax_of(code.co_filename)) if isinstance(node, ast.FunctionDef))
         init = next((node for node in functions if node.lineno == code.co_firstlineno), None)
-        values = list(_values_of(parts[depth], init)) if init else []
+        assigned = assignments_in(init) if init else ()
+        values = [value for target, value in assigned if getattr(target, "attr", None) == parts[depth]]
         calls = _calls_to(built.__name__, _descend(values[0], parts[depth + 1 :])) if len(values) == 1 else []
         return (code.co_filename, calls[0]) if len(calls) == 1 else None
     return None
-
-
-def _values_of(attribute: str, function: ast.FunctionDef) -> Iterator[ast.expr]:
-    pairs = [
-        (target, node.value) for node in ast.walk(function) if isinstance(node, ast.Assign) for target in node.targets
-    ]
-    for target, value in pairs:
-        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
-            pairs += zip(target.elts, value.elts, strict=True)
-        elif isinstance(target, ast.Attribute) and target.attr == attribute:
-            yield value
 
 
 def _descend(value: ast.expr, parts: list[str]) -> ast.expr:
@@ -46,9 +36,15 @@ def _descend(value: ast.expr, parts: list[str]) -> ast.expr:
     return value
 
 
-def _callee(call: ast.Call) -> str:
-    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+def _callee(node: ast.expr) -> str:
+    function = getattr(node, "func", None)
+    return getattr(function, "attr", "") or getattr(function, "id", "")
 
 
 def _calls_to(class_name: str, value: ast.expr) -> list[ast.Call]:
-    return [node for node in ast.walk(value) if isinstance(node, ast.Call) and _callee(node) == class_name]
+    """Empty if the module may have come from elsewhere, as in `act or nn.ReLU()`."""
+    calls = [node for node in ast.walk(value) if isinstance(node, ast.Call) and _callee(node) == class_name]
+    nodes = [node for node in ast.walk(value) if any(each in calls for each in ast.walk(node))]
+    branches = [each for node in nodes if isinstance(node, ast.IfExp) for each in (node.body, node.orelse)]
+    branches += [each for node in nodes if isinstance(node, ast.BoolOp) for each in node.values]
+    return calls if all(isinstance(each, ast.Constant) or _callee(each)[:1].isupper() for each in branches) else []

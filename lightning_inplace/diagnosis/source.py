@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+from collections.abc import Iterator
 from functools import lru_cache
 
 from lightning_inplace.origins import installed_package
@@ -60,6 +61,21 @@ def nodes_around(instruction: Instruction) -> list[ast.expr | ast.stmt]:
                 enclosing.append(child)
                 pending.append(child)
     return enclosing[::-1]
+
+
+def assignments_in(tree: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Each target with its value. `a, b = x, y` gives two."""
+    pairs: list[tuple[ast.expr, ast.expr]] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            pairs += [(target, node.value) for target in node.targets]
+        elif isinstance(node, ast.AnnAssign) and node.value:
+            pairs.append((node.target, node.value))
+    for target, value in pairs:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+            pairs += zip(target.elts, value.elts, strict=True)
+        else:
+            yield target, value
 
 
 def later_reader(instruction: Instruction) -> tuple[str, int] | None:

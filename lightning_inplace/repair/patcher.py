@@ -110,7 +110,7 @@ class Patcher(Observer):
 
 
 def _covers(rule: Rule, save: Save) -> bool:
-    """Tracked steps hold every save, later steps only the patched ones. Both must copy the same."""
+    """A save on another line is another fault: it must be seen to fail, or the report and the diff would miss it."""
     if save.place.op == COMPILED_CALL.name:
         return rule.save_is_compiled
-    return rule.save is not None and (rule.save.module, rule.save.op) == (save.place.module, save.place.op)
+    return rule.save == Spot.of(save.place)

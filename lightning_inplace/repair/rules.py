@@ -61,19 +61,19 @@ def remedies_for(clashes: list[Clash], all_writes: list[Write], sites: Sites, st
     culprits = {write.place.key for clash in clashes for write in clash.writes}
     # One flag rules every call of its module, and harmless calls are to stay in place.
     shared = {write.place.module for write in all_writes if write.place.key not in culprits}
-    # A possible clash is patched only if its two lines are sure to clash elsewhere. Otherwise a retry will tell.
-    certain = {_lines(clash) for clash in clashes if not clash.possible}
+    # A possible clash is patched only if its operation and write are sure to clash elsewhere. Else a retry will tell.
+    certain = {_likeness(clash) for clash in clashes if not clash.possible}
     remedies = (
         _remedy(clash, shared, sites) if is_patchable(clash, step) else Remedy(silent=clash.silent)
         for clash in clashes
-        if _lines(clash) in certain
+        if _likeness(clash) in certain
     )
     return list(dict.fromkeys(remedies))
 
 
-def _lines(clash: Clash) -> tuple[object, ...]:
-    places = (clash.save and clash.save.place, clash.writes[0].place if clash.writes else None)
-    return tuple(place and (place.innermost[0].co_filename, place.line, place.op) for place in places)
+def _likeness(clash: Clash) -> tuple[object, ...]:
+    place = clash.writes[0].place if clash.writes else clash.nearest
+    return clash.save and clash.save.place.op, place.innermost[0].co_filename, place.line, place.op
 
 
 def _remedy(clash: Clash, shared: set[str], sites: Sites) -> Remedy:

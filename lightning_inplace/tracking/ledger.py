@@ -101,6 +101,7 @@ def describe_write(operation: Operation, tensor: Tensor) -> Write:
         by_module_flag=operation.call.flagged_input == id(tensor),
         by_out=operation.kwargs.get("out") is not None,
         to_leaf=base.is_leaf and base.requires_grad,
+        outside_graph=tensor.requires_grad and not torch.is_grad_enabled(),
     )
 
 

@@ -108,6 +108,7 @@ class Write:
     by_module_flag: bool = False
     by_out: bool = False
     to_leaf: bool = False
+    outside_graph: bool = False  # under no_grad, to a tensor that requires grad
     fresh_saved_bytes: int = 0  # what the operation itself allocated and saved, such as a mask
 
 

@@ -4,11 +4,14 @@ import ast
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
+from lightning_inplace.diagnosis.source import assignments_in
 from lightning_inplace.repair.copying import tensors_of_batch
 from lightning_inplace.repair.source_fix.edits import Change, Edit, NoEdit
+from lightning_inplace.repair.source_fix.other_types import other_types
 from lightning_inplace.repair.source_fix.ownership import mentions
 from lightning_inplace.repair.source_fix.program import Program
 from lightning_inplace.tracking.ledger import Ledger
@@ -65,8 +68,15 @@ def batch_edits(program: Program, layouts: list[BatchLayout]) -> list[Edit]:
     first = function.body[ast.get_docstring(function) is not None]
     if keys == {_WHOLE}:
         return [program.edit(first, Change.INSERT_BEFORE, f"{name} = {name}.clone()")]
-    if None not in keys and (edits := _clone_items(program, function, name, keys, layouts[-1].keys)):
-        return edits
+    items = None if None in keys else _items_taken(program, function, name, layouts[-1].keys)
+    if items is not None:
+        # The patch copies the whole batch, so it also covers a write on a branch that has not run yet.
+        targets = _written_names(function)
+        keys |= {item.key for item in items if item.name in targets}
+        due = [item for item in items if item.key in keys]
+        is_sure = all(item.edit and item.key in known.values() for item in due)
+        if is_sure and len(due) == len(keys) and not any(other_types(item.source, program) for item in due):
+            return [item.edit for item in due if item.edit]
     imports = [node for node in file.tree.body if isinstance(node, (ast.Import, ast.ImportFrom))]
     imports = [node for node in imports if getattr(node, "module", "") != "__future__"]
     imported = any(ast.unparse(node) == "from copy import deepcopy" for node in imports)
@@ -77,28 +87,53 @@ def batch_edits(program: Program, layouts: list[BatchLayout]) -> list[Edit]:
     return [*edits, program.edit(first, Change.INSERT_BEFORE, f"{name} = deepcopy({name})")]
 
 
-def _clone_items(
-    program: Program, function: ast.FunctionDef, name: str, written: set[object], keys: list[object]
-) -> list[Edit]:
-    """Clones each written item at the one place where it leaves the batch."""
+class _Item(NamedTuple):
+    """One place where an item leaves the batch."""
+
+    key: object
+    source: ast.expr  # the name that it is bound to, or else the expression itself
+    edit: Edit | None  # clones it there
+
+    @property
+    def name(self) -> str:
+        return ast.unparse(self.source)
+
+
+def _items_taken(program: Program, function: ast.FunctionDef, name: str, keys: list[object]) -> list[_Item] | None:
+    """None if the batch is used in another way than by one unpacking, or by constant keys."""
     users = [program.parents[each] for each in mentions(name, function)]
     if len(users) == 1 and isinstance(unpack := users[0], ast.Assign) and unpack in function.body:
-        names = [getattr(item, "id", None) for item in getattr(unpack.targets[0], "elts", [])]
-        if len(unpack.targets) > 1 or keys != list(range(len(names))) or None in names:
-            return []
-        cloned = [each for key, each in enumerate(names) if key in written]
-        return [program.edit(unpack, Change.INSERT_AFTER, f"{each} = {each}.clone()") for each in cloned]
-    edits = []
+        names = getattr(unpack.targets[0], "elts", [])
+        if len(unpack.targets) > 1 or keys != list(range(len(names))) or not all(hasattr(n, "id") for n in names):
+            return None
+        edits = (program.edit(unpack, Change.INSERT_AFTER, f"{each.id} = {each.id}.clone()") for each in names)
+        return list(map(_Item, keys, names, edits))
+    once = (statement for statement in function.body if isinstance(statement, ast.Assign))
+    bound = {value: target for statement in once for target, value in assignments_in(statement)}
+    items = []
     for user in users:
         if not isinstance(user, (ast.Subscript, ast.Attribute)) or not isinstance(user.ctx, ast.Load):
-            return []
+            return None
         index = user.slice if isinstance(user, ast.Subscript) else ast.Constant(user.attr)
         if not isinstance(index, ast.Constant) or index.value not in keys:
-            return []
-        if index.value in written:
-            statement = program.statement_of(user)
-            runs_once = statement in function.body and isinstance(statement, ast.Assign)
-            if not (runs_once and user in (statement.value, *getattr(statement.value, "elts", []))):  # type: ignore[attr-defined]
-                return []
-            edits.append(program.edit(user, Change.CLONE))
-    return edits if len(edits) == len(written) else []
+            return None
+        edit = program.edit(user, Change.CLONE) if user in bound else None
+        items.append(_Item(index.value, bound.get(user, user), edit))
+    return items
+
+
+def _written_names(function: ast.FunctionDef) -> set[str]:
+    """What the source writes to in place, with all that it is reached through: `a` and `a[0]` for `a[0].zero_()`."""
+    targets: list[ast.expr] = []
+    for node in ast.walk(function):
+        match node:
+            case ast.AugAssign(target) | ast.Subscript(target, ctx=ast.Store()) | ast.keyword("out", target):
+                targets.append(target)
+            case ast.Call(ast.Attribute(target, method), arguments) if method.endswith("_"):
+                targets += [target, *arguments[:1]] if "torch" in ast.unparse(target) else [target]
+            case ast.Call(_, [target, *_], keywords) if any(each.arg == "inplace" for each in keywords):
+                targets.append(target)
+    for target in targets:
+        if isinstance(target, (ast.Subscript, ast.Attribute, ast.Call)):
+            targets.append(target.func if isinstance(target, ast.Call) else target.value)
+    return set(map(ast.unparse, targets))

@@ -16,6 +16,7 @@ class Change(Enum):
     SET_FALSE = auto()
     DROP_UNDERSCORE = auto()  # x.mul_(y) -> x.mul(y)
     CLONE = auto()
+    CLONE_UNLESS_NONE = auto()
     EXPAND = auto()  # x += y -> x = x + y
     BIND = auto()  # an expression statement gets `text = ` in front
     INSERT_BEFORE = auto()

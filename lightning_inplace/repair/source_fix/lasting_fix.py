@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from torch.nn import Module
@@ -20,6 +21,7 @@ from lightning_inplace.repair.source_fix.trace import Hazard, Trace
 from lightning_inplace.repair.source_fix.unified_diff import Diff, diff_of
 from lightning_inplace.report import Action
 from lightning_inplace.session import Session
+from lightning_inplace.tracking.places import Place
 
 
 class LastingFix:
@@ -52,7 +54,7 @@ class LastingFix:
             self.diff = self._diff_for(rules)
         except NoEdit as reason:
             lines = [f"no fix.diff: {reason}.", "Keep fix=True, or do this before fit:"]
-            self.note = "\n".join(lines + [f"  {line}" for line in instructions_for(rules)])
+            self.note = "\n".join(lines + [f"  {line}" for line in instructions_for(rules, self._hooks_saves())])
 
     def notice(self, path: str | None) -> list[str]:
         """The lines to print. `path` is where the diff was written, if it could be."""
@@ -63,6 +65,11 @@ class LastingFix:
             return [f"  fix      download {path}, and run git apply on it in {root}"]
         command = ["apply", short_path(path)] if os.getcwd() == root else ["-C", root, "apply", path]
         return [f"  fix      git {shlex.join(command)}"]
+
+    def _hooks_saves(self) -> set[Spot]:
+        """Where a module's hook, and not its forward, saved a tensor that is overwritten."""
+        places = (hazard.place for trace in self._traces for hazard in trace.hazards)
+        return {Spot.of(each) for each in places if _is_in_hook(each, self._model)}
 
     def _diff_for(self, rules: Collection[Rule]) -> Diff:
         from lightning_inplace.repair.source_fix.rewriting import rewrite  # libcst is slow to import
@@ -94,8 +101,16 @@ class LastingFix:
         return [edit for hazard in hazards for edit in overwrites.edits_for(hazard)]
 
 
+def _is_in_hook(place: Place, model: Module) -> bool:
+    module = dict(model.named_modules()).get(place.module, model)
+    has_hooks = bool(module._forward_hooks or module._forward_pre_hooks)
+    return has_hooks and not any(code.co_name == "forward" for code, _ in place.instructions)
+
+
 def _settles(rule: Rule, hazard: Hazard) -> bool:
-    """A patch copies the saves of one module and operation, whatever their line."""
-    saver = hazard.place.module, hazard.place.op
-    covered = rule.save is not None and (rule.save.module, rule.save.op) == saver
-    return covered and any(Spot.of(write.place) == rule.write for write in hazard.writes)
+    """Modules are left out: a checkpoint recomputes outside the module that it first ran in."""
+
+    def is_at(spot: Spot | None, place: Place) -> bool:
+        return spot is not None and replace(spot, module=place.module) == Spot.of(place)
+
+    return is_at(rule.save, hazard.place) and any(is_at(rule.write, write.place) for write in hazard.writes)

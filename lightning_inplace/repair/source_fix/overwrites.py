@@ -1,23 +1,17 @@
 """Edits that keep a saved tensor out of the way of a write: the write goes out of place, or one side gets a clone."""
 
 import ast
+from types import NoneType
 
 from torch.nn import functional
 
+from lightning_inplace.diagnosis.cures import ARITHMETIC, OTHERS, VIEWS
 from lightning_inplace.repair.source_fix.edits import Change, Edit, NoEdit
+from lightning_inplace.repair.source_fix.other_types import other_types
 from lightning_inplace.repair.source_fix.ownership import Ownership
 from lightning_inplace.repair.source_fix.program import Program
 from lightning_inplace.repair.source_fix.switches import inplace_argument
 from lightning_inplace.repair.source_fix.trace import Hazard, memories_in
-
-# Methods whose out-of-place form has the same arguments and values. Autocast and strides do not change the first set.
-_ARITHMETIC = {"add_", "sub_", "mul_", "div_"}
-_VIEWS = {"squeeze_", "unsqueeze_", "t_", "transpose_"}
-_OTHERS = {
-    "abs_", "addcdiv_", "addcmul_", "ceil_", "clamp_", "clamp_max_", "clamp_min_", "clip_", "exp_", "floor_",
-    "index_add_", "index_copy_", "index_fill_", "lerp_", "log_", "masked_fill_", "masked_scatter_", "nan_to_num_",
-    "neg_", "pow_", "relu_", "round_", "scatter_", "scatter_add_", "sigmoid_", "sqrt_", "square_", "tanh_",
-}  # fmt: skip
 
 
 class Overwrites:
@@ -56,7 +50,7 @@ class Overwrites:
         if flag := inplace_argument(node, getattr(functional, op, None)):
             return [program.edit(flag, Change.SET_FALSE)] if node.args and ownership.is_private(node.args[0]) else []
         # A view leaves the memory open to the writes after it.
-        same = op in _ARITHMETIC or (op in _OTHERS and plain) or (op in _VIEWS and len(hazard.writes) == 1)
+        same = op in ARITHMETIC or (op in OTHERS and plain) or (op in VIEWS and len(hazard.writes) == 1)
         if not (same and isinstance(node.func, ast.Attribute) and node.func.value in program.operands(node, runs[0])):
             return []
         target, rename = node.func.value, program.edit(node, Change.DROP_UNDERSCORE)
@@ -90,7 +84,18 @@ class Overwrites:
             writes = (each for memory, all_ in trace.writes.items() if program.origin(memory) in given for each in all_)
             if any(program.happens_within(write.place, node) for write in writes):
                 return []
-        return [program.edit(operand, Change.CLONE) for operand in operands]
+        return [self._clone_of(operand, node) for operand in operands]
+
+    def _clone_of(self, operand: ast.expr, saver: ast.expr) -> Edit:
+        """Other steps may pass None or a number, which has no `clone`. A call's first operand is always a tensor."""
+        program = self._program
+        is_first = isinstance(saver, ast.Call) and operand in (*saver.args[:1], getattr(saver.func, "value", None))
+        others = set() if is_first else other_types(operand, program)
+        if not others or (others == {NoneType} and not isinstance(saver, ast.Call)):
+            return program.edit(operand, Change.CLONE)
+        if others == {NoneType} and not any(isinstance(each, ast.Call) for each in ast.walk(operand)):
+            return program.edit(operand, Change.CLONE_UNLESS_NONE, ast.unparse(operand))
+        raise NoEdit(f"`{ast.unparse(operand)}` may not be a tensor in every step")
 
     def _clone_before_write(self, hazard: Hazard) -> list[Edit]:
         program = self._program
@@ -111,6 +116,9 @@ class Overwrites:
     def _saver(self, hazard: Hazard) -> ast.expr | None:
         node, run = self._program.node_of(hazard.place), hazard.run
         if run is None or run not in self._program.runs_at(node):
+            return None
+        # The patch also copies what the line's other branch saves.
+        if node is not None and any(isinstance(each, ast.IfExp) for each in self._program.ancestors(node)):
             return None
         # A compiler drops a clone that its own graph has no use for.
         if run.place.compiled and not all(write.place.compiled for write in hazard.writes):

@@ -24,6 +24,7 @@ _NODE_TYPES: dict[Change, Any] = {
     Change.SET_FALSE: cst.BaseExpression,
     Change.DROP_UNDERSCORE: cst.Call,
     Change.CLONE: cst.BaseExpression,
+    Change.CLONE_UNLESS_NONE: cst.BaseExpression,
     Change.EXPAND: cst.AugAssign,
     Change.BIND: cst.Expr,
     Change.INSERT_BEFORE: cst.BaseStatement,
@@ -85,6 +86,8 @@ def _changed(node: Any, edit: Edit) -> cst.CSTNode:
         return renamed
     if edit.change is Change.CLONE:
         return cst.Call(cst.Attribute(node if isinstance(node, _ATOMS) else _bracketed(node), cst.Name("clone")))
+    if edit.change is Change.CLONE_UNLESS_NONE:
+        return cst.parse_expression(f"None if {edit.text} is None else {edit.text}.clone()")
     if edit.change is Change.BIND:
         return cst.Assign([cst.AssignTarget(cst.Name(edit.text))], node.value, node.semicolon)
     operator, value = _OPERATORS[type(node.operator)], node.value

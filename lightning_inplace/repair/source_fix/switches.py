@@ -2,19 +2,22 @@
 
 import ast
 import inspect
+import re
+import traceback
 from collections import Counter
 from collections.abc import Callable
 
 from torch.nn import Module, functional
 
 from lightning_inplace.diagnosis.construction import constructor_of
-from lightning_inplace.diagnosis.source import span_of
-from lightning_inplace.origins import is_plumbing
+from lightning_inplace.diagnosis.source import assignments_in, span_of, syntax_of
+from lightning_inplace.origins import is_plumbing, is_users
 from lightning_inplace.repair.rules import Rule, Spot
 from lightning_inplace.repair.source_fix.edits import Change, Edit, NoEdit
 from lightning_inplace.repair.source_fix.program import Program
 
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp)
+_REPLACING = re.compile(r"(setattr|[^(]*\.(add_module|register_module|set_submodule))\(")
 
 
 def inplace_argument(call: ast.AST | None, callee: Callable[..., object] | None) -> ast.expr | None:
@@ -52,7 +55,40 @@ def flag_edit(program: Program, name: str, switched: set[str]) -> Edit:
         called = {run.place.module if not run.place.op else None for run in program.runs_at(node)}
         if not (isinstance(node, ast.Call) and node.args and called and called <= switched):
             raise
+        if not _is_only_caller(program, node):
+            raise NoEdit(f"{name} has another caller, which has not run") from None
         return program.edit(node.args[0], Change.CLONE)
+
+
+def _is_only_caller(program: Program, call: ast.Call) -> bool:
+    """In its class, the callee and the names that it is reached by are read only once."""
+    scope = next(each for each in program.ancestors(call) if isinstance(each, (ast.ClassDef, ast.Module)))
+    callee = call.func
+    while isinstance(callee, ast.Subscript):
+        callee = callee.value
+    reads = (each for each in ast.walk(scope) if isinstance(getattr(each, "ctx", None), ast.Load))
+    return sum(ast.unparse(each) == ast.unparse(callee) for each in reads) == 1
+
+
+def _may_change_later(program: Program, name: str, builder_file: str) -> bool:
+    """True if the model's classes, or the code that called `fit`, set a flag or may replace the module."""
+    model, parts = program.model, name.split(".")
+    built = type(model.get_submodule(name)).__name__
+    owners = (type(model.get_submodule(".".join(parts[:depth]))) for depth in range(len(parts)))
+    files = {builder_file, *(inspect.getfile(owner.__init__) for owner in owners if inspect.isfunction(owner.__init__))}
+    files |= {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
+    for tree in map(syntax_of, filter(is_users, files)):
+        inits = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == "__init__")
+        in_init = {target for init in inits for target, _ in assignments_in(init)}
+        for target, _ in assignments_in(tree):
+            *owner, last = ast.unparse(target.value if isinstance(target, ast.Subscript) else target).split(".")
+            is_building = owner == ["self"] and target in in_init and isinstance(target, ast.Attribute)
+            if owner and last in ("inplace", *parts) and not is_building:
+                return True
+        calls = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Call))
+        if any(_REPLACING.match(call) and f"{built}(" in call for call in calls):
+            return True
+    return False
 
 
 def _is_in_container(model: Module, name: str) -> bool:
@@ -81,9 +117,7 @@ def _constructor_edit(program: Program, name: str, switched: set[str]) -> Edit:
     file.check(builder.__init__.__code__)
     call = site and file.node_at(site[1])
     value = inplace_argument(call, type(modules[name]))
-    stores = (each for each in ast.walk(file.tree) if isinstance(each, ast.Attribute) and each.attr == "inplace")
-    set_later = any(isinstance(each.ctx, ast.Store) and ast.unparse(each.value) != "self" for each in stores)
-    if not call or value is None or set_later:
+    if not call or value is None or _may_change_later(program, name, file.path):
         raise NoEdit(f"the source does not show where {name} gets its inplace flag")
     alike = [other for other, module in modules.items() if type(module) is type(modules[name])]
     built = [other for other in alike if built_at(other) == site]
