@@ -1,4 +1,4 @@
-"""What a node of the graph has saved. Before torch 2.10, the only way to look is to unpack it."""
+"""What a node of the graph has saved. On torch 2.8, the only way to look is to unpack it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
