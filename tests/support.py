@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import lightning as L
 import numpy
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -18,6 +19,8 @@ QUIET = {
     "enable_progress_bar": False,
     "enable_model_summary": False,
 }
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 class Net(L.LightningModule):

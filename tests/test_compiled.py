@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Net, assert_located, assert_same, batches, fit
+from support import Net, assert_located, assert_same, batches, fit, needs_torchscript
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
@@ -119,6 +119,7 @@ def test_track_says_how_to_get_the_lines_in_compiled_code():
 
 
 @pytest.mark.parametrize("steps", [10, 0])
+@needs_torchscript
 def test_torchscript_that_saves_or_writes(steps):
     def step(self, x, y):
         hidden = self.squash(self.first(x))  # saves

@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.tuner import Tuner
-from support import QUIET, Net, assert_same, batches, fit
+from support import QUIET, Net, assert_same, batches, fit, needs_torchscript
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.nn import functional as F
@@ -193,7 +193,7 @@ def views_made_without_grad(self, x, y):
         users_hooks,
         unusual_tensors,
         users_modes_and_subclasses,
-        scripted,
+        pytest.param(scripted, marks=needs_torchscript),
         swaps_data_and_back,
         catches_the_error_itself,
         dead_stores_and_borrowed_memory,
@@ -202,7 +202,7 @@ def views_made_without_grad(self, x, y):
 def test_working_step(step):
     def build():
         teacher = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
-        script = torch.jit.script(nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)))
+        script = torch.jit.script(nn.Sequential(nn.ReLU(True), nn.Linear(4, 4))) if step is scripted else None
         parts = {"teacher": teacher.requires_grad_(False).eval(), "script": script}
         return Net(step, norm=nn.BatchNorm1d(4), packed=torch.tensor(0), **parts)
 

@@ -16,7 +16,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch._dynamo import eval_frame
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function, FunctionCtx, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 
 from lightning_inplace.tracking.naming import Names
@@ -32,6 +32,7 @@ _CHECKPOINT = Op("checkpoint", opaque=True)
 _BACKWARD = Op("backward", opaque=True)
 _HAS_FUSED_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _ABSENT = object()
+_APPLY_IS_NATIVE = not isinstance(vars(Function)["apply"], classmethod)
 
 _started: list["Interception"] = []
 
@@ -98,13 +99,17 @@ class Interception(TorchFunctionMode):
         self._replace(torch.optim.Optimizer, "zero_grad", self._without_mode)
         self._replace(torch.autograd, "_engine_run_backward", self._backward)
         self._replace(torch.ScriptMethod, "__call__", partial(self._opaque, _SCRIPT_CALL))
-        self._replace(torch.jit.ScriptFunction, "__call__", partial(self._opaque, _SCRIPT_CALL))
+        self._replace(torch._C.ScriptFunction, "__call__", partial(self._opaque, _SCRIPT_CALL))
         self._replace(torch.distributed, "_broadcast_coalesced", partial(self._opaque, BUFFER_BROADCAST))
         self._replace(torch.utils.checkpoint, "_make_saved_tensor", partial(self._opaque, _CHECKPOINT))
         self._replace(torch.autograd.graph, "disable_saved_tensors_hooks", self._without_hooks)
-        # `Function.apply` calls this through super(), so it also catches an `apply` that was bound earlier.
-        self._replaced.append((_SingleLevelFunction, "apply", _ABSENT))
-        _SingleLevelFunction.apply = classmethod(partial(self._apply))  # type: ignore[attr-defined, unused-ignore]
+        # An `apply` that was bound earlier, as in `swish = Swish.apply`, must be caught too. In Python, it calls its
+        # base class through super(). A native one gives itself away only when its `forward` saves.
+        owner: Any = Function if _APPLY_IS_NATIVE else _SingleLevelFunction
+        self._replaced.append((owner, "apply", vars(owner).get("apply", _ABSENT)))
+        owner.apply = classmethod(partial(self._apply))
+        if _APPLY_IS_NATIVE:
+            self._replace(FunctionCtx, "save_for_backward", self._save_for_backward)
         self._live = True
         self._place_mode(self._wanted)
 
@@ -202,6 +207,14 @@ class Interception(TorchFunctionMode):
         if not (self._is_ours() and self._wanted):
             return original(*args, **kwargs)
         return self._recorder.run(Op(f"{function_class.__name__}.apply"), original, args, kwargs, hooked=False)
+
+    def _save_for_backward(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        context, running = args[0], self._recorder.operation
+        if self._wanted and isinstance(context, BackwardCFunction):
+            name = f"{context._forward_cls.__name__}.apply"  # type: ignore[attr-defined]
+            if running is None or running.op.name != name:
+                self._recorder.hooks.expect(context, Op(name), sys._getframe(3))
+        return original(*args, **kwargs)
 
     def _backward(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder

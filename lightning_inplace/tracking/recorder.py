@@ -108,6 +108,8 @@ class Recorder:
         began = perf_counter()
         if _are_functorch_transforms_active():  # torch.func forbids hooks, and PyTorch's own check stays on
             return function(*args, **kwargs)
+        if self.hooks.expected:
+            self.hooks.adopt_expected()
         self.ledger.serial = serial = self.ledger.serial + 1
         with DisableTorchFunction():
             operation = Operation(op, args, kwargs, self.call, sys._getframe(2), serial, _get_sequence_nr())

@@ -3,17 +3,19 @@
 import weakref
 from collections.abc import Callable
 from time import perf_counter
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
-from torch._C import DisableTorchFunction
+from torch._C import DisableTorchFunction, _are_functorch_transforms_active
+from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd.function import BackwardCFunction
 from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_inplace.tracking.ledger import take_fingerprints
 from lightning_inplace.tracking.node_saves import peeked, plain_saves_of
-from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.operations import Op, Operation
 from lightning_inplace.tracking.reach import WATCHED_SAVES
 from lightning_inplace.tracking.records import Save
 from lightning_inplace.tracking.tensors import copy_of, geometry_of, is_dense, node_of, tensors_in
@@ -35,6 +37,7 @@ class SaveHooks:
         self._recorder = recorder
         # Checkpointing recomputes a tensor, and hands it over when an earlier save is unpacked.
         self._recomputed = WeakIdKeyDictionary()
+        self.expected: list[tuple[weakref.ref[Any], Operation]] = []
 
     def pack(self, tensor: Tensor) -> Save | UsersParcel:
         recorder, began = self._recorder, perf_counter()
@@ -81,15 +84,41 @@ class SaveHooks:
         return tensor
 
     def adopt(self, operation: Operation, result: object) -> None:
-        """Takes over what a custom Function has just saved.
-
-        Hooks hand backward a new tensor object, without the `.grad` and attributes that such a Function may rely on.
-        So tensors that have those stay with autograd, and are only watched.
-        """
+        """Takes over what a custom Function has just saved."""
         nodes = map(node_of, tensors_in(result, depth=1))
         node: Any = next((node for node in nodes if isinstance(node, BackwardCFunction)), None)
-        if node is None or node._sequence_nr() < operation.first_node:
-            return
+        if node is not None and node._sequence_nr() >= operation.first_node:
+            self._adopt_node(operation, node)
+
+    def expect(self, node: Any, op: Op, caller: FrameType) -> None:
+        """For a custom Function whose call was not intercepted. Its saves are adopted before the next operation."""
+        recorder = self._recorder
+        if _top_saved_tensors_default_hooks(False) is None and not _are_functorch_transforms_active():
+            operation = Operation(op, (), {}, recorder.call, caller, recorder.ledger.serial, node._sequence_nr())
+            operation.place.end_node = operation.first_node + 1
+            del operation.frame
+            self.expected.append((weakref.ref(node), operation))
+
+    def adopt_expected(self) -> None:
+        recorder, outer = self._recorder, self._recorder.operation
+        expected, self.expected = self.expected, []
+        try:
+            with DisableTorchFunction():
+                for reference, operation in expected:
+                    node, recorder.operation = reference(), operation
+                    if node is not None and node.to_save is not None:  # its `forward` is still running
+                        self.expected.append((reference, operation))
+                    elif node is not None:
+                        self._adopt_node(operation, node)
+        except Exception:
+            recorder.stumbled()
+        recorder.operation = outer
+
+    def _adopt_node(self, operation: Operation, node: Any) -> None:
+        """Hooks hand backward a new tensor object, without the `.grad` and attributes that a Function may rely on.
+
+        So tensors that have those stay with autograd, and are only watched.
+        """
         patched = self._recorder.patched_here and self._recorder.patched_here(operation)
         for raw, tensor in plain_saves_of(node):
             special = (tensor.requires_grad and node_of(tensor) is None) or vars(tensor) or type(tensor) is not Tensor
