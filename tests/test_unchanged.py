@@ -45,7 +45,7 @@ def frozen_transformer(self, x, y):
     padding = torch.arange(3) >= torch.tensor([[3], [2]])
     with torch.no_grad():
         target = self.teacher(y.view(2, 3, 4), src_key_padding_mask=padding)
-    again = self.teacher(x.view(2, 3, 4), src_key_padding_mask=padding)
+    again = self.teacher.forward(x.view(2, 3, 4), src_key_padding_mask=padding)
     return self.loss(self.teacher(self.first(x).view(2, 3, 4)), target + again)
 
 
@@ -207,6 +207,11 @@ def test_working_step(step):
         return Net(step, norm=nn.BatchNorm1d(4), packed=torch.tensor(0), **parts)
 
     assert_left_alone(build)
+
+
+def test_a_teacher_made_in_inference_mode():
+    teacher = torch.inference_mode()(lambda: nn.Linear(4, 4).requires_grad_(False))
+    assert_left_alone(lambda: Net(lambda self, x, y: self.loss(self.first(x), self.teacher(y)), teacher=teacher()))
 
 
 class Validated(Net):

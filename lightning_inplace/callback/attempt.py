@@ -13,8 +13,9 @@ import torch
 from lightning_inplace.callback import strategies
 from lightning_inplace.callback.ranks import Round
 from lightning_inplace.errors import InplaceError, is_inplace_error
-from lightning_inplace.repair.copying import private_batch, tensors_of_batch
+from lightning_inplace.repair.copying import tensors_of_batch
 from lightning_inplace.repair.patcher import Patcher
+from lightning_inplace.repair.private_batch import PrivateBatch
 from lightning_inplace.repair.rules import Rule
 from lightning_inplace.repair.trial import Trial
 from lightning_inplace.report import Action
@@ -148,7 +149,9 @@ class Attempt:
         patches, session = self._fit.patches, self._fit.session
         if patches.has(Action.COPY_BATCH) and "batch" in kwargs:
             cleanup.callback(kwargs.__setitem__, "batch", kwargs["batch"])
-            kwargs["batch"], self._batch_bytes = private_batch(kwargs["batch"])
+            private = PrivateBatch(kwargs["batch"])
+            cleanup.callback(private.hand_back)
+            kwargs["batch"], self._batch_bytes = private.batch, private.nbytes
         if self._sight is Sight.REPLAY or patches.has(Action.RUN_EAGERLY):
             cleanup.enter_context(torch.compiler.set_stance("force_eager"))
         scopes = patches.scopes() if self._sight is Sight.PATCHES else None

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 
-from lightning_inplace.callback import internals, strategies
+from lightning_inplace.callback import internals, keeping, strategies
 from lightning_inplace.callback.publishing import publisher_for, say
 from lightning_inplace.callback.ranks import Ranks
 from lightning_inplace.callback.step import Step
@@ -35,6 +35,7 @@ class GuardedFit:
         self.patches = PatchSet(self.model)
         self.ranks = Ranks(trainer.world_size)
         self.cannot_replay = strategies.cannot_replay(trainer)
+        self.generators = keeping.generators_of(self.model)  # a search before every step would be slow
         self.steps_done = self.batch_index = 0
         self.is_tracking = guard.steps > 0
         self._publisher = publisher_for(trainer, guard.dirpath)

@@ -39,7 +39,7 @@ class Step:
             if fit.fix and not self._alone:
                 self._before = keeping.for_retry(fit.trainer, kwargs["batch"], fit.batch_index, self._tracked)
             else:
-                self._before = keeping.for_diagnosis(fit.trainer, kwargs["batch"])
+                self._before = keeping.for_diagnosis(fit.trainer, kwargs["batch"], fit.generators)
 
     def run(self) -> Any:
         fit = self._fit

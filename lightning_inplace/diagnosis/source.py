@@ -12,6 +12,8 @@ from lightning_inplace.tracking.places import Instruction, position
 # First line, last line, first column, end column. Columns count UTF-8 bytes.
 Span = tuple[int, int, int, int]
 
+_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Match)
+
 
 def frame_at(file: str, span: Span, function: str = "") -> Frame:
     line, last_line, start, end = span
@@ -91,3 +93,19 @@ def later_reader(instruction: Instruction) -> tuple[str, int] | None:
     # On one line, the right side is read before the left side is bound.
     first = min(uses, key=lambda use: (use.lineno, isinstance(use.ctx, ast.Store)), default=None)
     return (argument.id, first.lineno) if first and isinstance(first.ctx, ast.Load) else None
+
+
+def is_read_on_a_branch(instruction: Instruction) -> bool:
+    """Whether some steps may put a call's first argument aside before the call, as in `if ...: kept.append(h)`."""
+    around = nodes_around(instruction)
+    function = next((node for node in around if isinstance(node, ast.FunctionDef)), None)
+    match around[:1]:
+        case [ast.Call(_, [ast.Name(name), *_]) as call] if function:
+            branches = (node for node in ast.walk(function) if isinstance(node, _BRANCHES) and node not in around)
+            on_branches = {inner for branch in branches for inner in ast.walk(branch)}
+            bindings = [(t, value) for t, value in assignments_in(function) if ast.unparse(t) == name]
+            sure = [t.lineno for t, _ in bindings if t not in on_branches and t.lineno < call.lineno]
+            replaced = {inner for _, value in bindings for inner in ast.walk(value)}
+            uses = (use for use in on_branches - replaced if isinstance(use, ast.Name) and use.id == name)
+            return any(isinstance(u.ctx, ast.Load) and max(sure, default=0) < u.lineno <= call.lineno for u in uses)
+    return False

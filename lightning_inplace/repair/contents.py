@@ -1,6 +1,7 @@
 """Which objects count as containers of a step's state, and what is in them."""
 
 import inspect
+import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
@@ -14,7 +15,7 @@ import torch
 from lightning_inplace.origins import is_users
 
 CONTAINERS = (dict, list, set, deque)
-_NEVER_OPENED = (type, ModuleType, Enum, torch.Tensor, torch.optim.Optimizer, torch.utils.data.Dataset)
+_NEVER_OPENED = (type, ModuleType, Enum, torch.Tensor, torch.utils.data.Dataset)
 
 
 @lru_cache(maxsize=4096)
@@ -24,8 +25,13 @@ def is_record(cls: type) -> bool:
         return False
     if is_dataclass(cls) or issubclass(cls, (Mapping, SimpleNamespace)) or hasattr(cls, "to"):
         return True
-    functions = [value for value in vars(cls).values() if inspect.isfunction(value)]
-    return any(is_users(function.__code__.co_filename) for function in functions)
+    return any(map(_is_users_class, cls.__mro__))
+
+
+def _is_users_class(cls: type) -> bool:
+    files = [value.__code__.co_filename for value in vars(cls).values() if inspect.isfunction(value)]
+    files += filter(None, [getattr(sys.modules.get(cls.__module__), "__file__", None)])
+    return cls.__module__ == "__main__" or any(map(is_users, files))
 
 
 def slots_of(value: object) -> dict[str, Any]:
@@ -43,3 +49,18 @@ def contents_of(value: object) -> Iterable[Any] | None:
     if is_record(type(value)):  # type: ignore[arg-type, unused-ignore]
         return [*getattr(value, "__dict__", {}).values(), *slots_of(value).values()]
     return None
+
+
+def refill(container: Any, contents: Any) -> None:
+    """For a dict, `contents` are its items."""
+    if isinstance(container, dict):
+        # Item by item, and only what differs: some dict subclasses count on update, or forbid changes.
+        contents = dict(contents)
+        if list(container) != list(contents):
+            container.clear()
+        for key, value in contents.items():
+            if key not in container or container[key] is not value:
+                container[key] = value
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(contents)

@@ -1,13 +1,12 @@
-"""Copies of tensors and batches that keep their aliasing."""
+"""Finds the tensors of a batch, and makes copies that keep their aliasing."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_inplace.repair.contents import contents_of
-from lightning_inplace.tracking.tensors import copy_of, extent, is_dense, storage_bytes, storage_of, viewed_bytes
+from lightning_inplace.tracking.tensors import copy_of, extent, is_dense, storage_of, viewed_bytes
 
 _ALIGNMENT = 16  # the widest element
 _DEEPEST_NESTING = 8
@@ -48,21 +47,3 @@ def tensors_of_batch(batch: object, others: dict[int, Any] | None = None) -> lis
         elif others is not None:
             others[id(value)] = value
     return tensors
-
-
-def private_batch(batch: Any) -> tuple[Any, int]:
-    """A batch of the same build whose tensors are copies, and the bytes that those take."""
-    memo: dict[int, Any] = {}
-    by_storage: dict[int, list[Tensor]] = {}
-    for tensor in tensors_of_batch(batch, memo):
-        by_storage.setdefault(id(storage_of(tensor)), []).append(tensor)
-    copied: dict[int, int] = {}
-    for tensors in by_storage.values():
-        # A clone of a tensor that requires grad passes its gradient on to the original.
-        in_graph = any(tensor.requires_grad for tensor in tensors)
-        copies = [tensor.clone() for tensor in tensors] if in_graph else aliased_copies(tensors)
-        for tensor, duplicate in zip(tensors, copies, strict=True):
-            vars(duplicate).update(vars(tensor))
-            memo[id(tensor)] = duplicate
-            copied[id(storage_of(duplicate))] = storage_bytes(duplicate)
-    return copy.deepcopy(batch, memo), sum(copied.values())

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from lightning_inplace.tracking.tensors import fingerprint, geometry_of, is_dense, node_of, storage_of, without_repeats
 
@@ -40,6 +41,14 @@ class KeptTensor:
             self._restore_values(self.alias, self.values)
         if tensor.requires_grad != self.requires_grad and node_of(tensor) is None:
             tensor.requires_grad_(self.requires_grad)
+            if not (self.requires_grad or isinstance(tensor, Parameter)):
+                tensor.grad = None
+
+    def drop_hooks_from(self, first_id: int) -> None:
+        """PyTorch numbers all hooks in the order that they were registered."""
+        for hooks in (self.tensor._backward_hooks, self.tensor._post_accumulate_grad_hooks):
+            for key in [key for key in hooks or () if key >= first_id]:
+                del hooks[key]  # type: ignore[union-attr, unused-ignore]
 
     def _restore_values(self, alias: Tensor, values: Tensor) -> None:
         tensor = self.tensor

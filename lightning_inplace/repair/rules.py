@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from lightning_inplace.diagnosis.kinds import is_patchable
 from lightning_inplace.diagnosis.sites import Sites
+from lightning_inplace.diagnosis.source import is_read_on_a_branch
 from lightning_inplace.report import Action, Site
 from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import Clash, Owner, Write
@@ -86,7 +87,7 @@ def _remedy(clash: Clash, shared: set[str], sites: Sites) -> Remedy:
         return Remedy(Rule(action.value, spot, write_was_refused=True, site=site))
     switch = None
     may_switch = place.module not in shared and save.memory.owner is Owner.STEP and not clash.silent
-    if write and write.by_module_flag and may_switch:
+    if write and write.by_module_flag and may_switch and not is_read_on_a_branch(place.innermost):
         switch = Rule(Action.SWITCH_FLAG.value, spot, site=site, saved_in_place=write.fresh_saved_bytes)
     slot = save.slot if write is None or place is save.place or place.compiled else None
     if clash.silent:  # slots shift when a layer is frozen, and here no error would show that the patch had missed

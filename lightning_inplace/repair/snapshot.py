@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
-from lightning_inplace.repair.contents import CONTAINERS, contents_of, is_record, slots_of
+from lightning_inplace.repair.contents import CONTAINERS, contents_of, is_record, refill, slots_of
 from lightning_inplace.repair.kept_tensor import KeptTensor
 from lightning_inplace.repair.randomness import keep_generator, keep_randomness
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.records import Memory
-from lightning_inplace.tracking.tensors import storage_of, viewed_bytes
+from lightning_inplace.tracking.tensors import storage_of, tensors_in, viewed_bytes
 
 MOST_BATCH_BYTES = 64 << 20
 MOST_ATTRIBUTE_BYTES = 16 << 20
@@ -29,17 +32,20 @@ _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 BATCH = "the batch"
 _ATTRIBUTE = "a large tensor attribute"
 _PARAMETER = "a parameter"
+OPTIMIZER_STATE = "an optimizer's state"
 
 
 class Snapshot(Observer):
     """Large tensors are not copied up front. A tracked step copies each just before it writes to it."""
 
-    def __init__(self, device: torch.device, skip: object, exact: bool = True) -> None:
+    def __init__(self, device: torch.device, skip: object, exact: bool = True, copy_optimizers: bool = False) -> None:
         self._restorers = keep_randomness(device, exact)
+        self._most_optimizer_bytes = inf if copy_optimizers else 0
+        self._first_hook = RemovableHandle.next_id
         self._containers: list[tuple[Any, Any]] = []
         self._empties: list[Any] = []
         self._tensors: list[KeptTensor] = []
-        self._parameters: list[Parameter] = []
+        self._leaves: list[Tensor] = []
         self._counts: list[tuple[Callable[[], int], int, str]] = []
         self._lazy: list[Tensor] = []
         self._seen = {id(skip)}
@@ -82,7 +88,7 @@ class Snapshot(Observer):
 
     def keep_gradients(self, about_to_be_dropped: Container[int] = ()) -> None:
         """Holding a gradient that zero_grad is about to drop would double the memory for gradients."""
-        for parameter in self._parameters:
+        for parameter in self._leaves:
             gradient = parameter.grad
             if gradient is not None and id(parameter) in about_to_be_dropped:
                 self._dropped_gradients[id(parameter)] = reference = weakref.ref(gradient)
@@ -97,16 +103,13 @@ class Snapshot(Observer):
         self._counts.append((count, count(), what))
 
     def writing(self, operation: Operation, tensor: Tensor, memory: Memory) -> None:
-        if self._uncopied is None:
-            self._uncopied = {}
-            for kept in self._tensors:
-                if kept.values is None:
-                    self._uncopied.setdefault(id(storage_of(kept.tensor)), []).append(kept)
-        for kept in self._uncopied.pop(memory.key, ()):
-            if self.has_missed_a_run or kept.tensor._version != kept.version:
-                kept.written = True
-            else:
-                kept.copy()
+        self._before_write(memory.key)
+
+    def starting(self, operation: Operation) -> None:
+        """Batch norm updates its statistics with no new version. They are copied already if they are buffers."""
+        if operation.op.name == "batch_norm" and operation.kwargs.get("training"):
+            for tensor in tensors_in(operation.args[1:3]):
+                self._before_write(id(storage_of(tensor)))
 
     def reading_grad(self, tensor: Tensor) -> None:
         if self._in_forward and (reference := self._dropped_gradients.pop(id(tensor), None)) is not None:
@@ -132,11 +135,24 @@ class Snapshot(Observer):
             if container:
                 container.clear()
         for container, contents in self._containers:
-            _refill(container, contents)
+            refill(container, contents)
         for kept in self._tensors:
             kept.restore()
+            kept.drop_hooks_from(self._first_hook)
         for restorer in self._restorers:
             restorer()
+
+    def _before_write(self, storage_id: int) -> None:
+        if self._uncopied is None:
+            self._uncopied = {}
+            for kept in self._tensors:
+                if kept.values is None:
+                    self._uncopied.setdefault(id(storage_of(kept.tensor)), []).append(kept)
+        for kept in self._uncopied.pop(storage_id, ()):
+            if self.has_missed_a_run or kept.tensor._version != kept.version:
+                kept.written = True
+            else:
+                kept.copy()
 
     def _keep(self, value: Any, what: str, most_bytes: float, depth: int, most_items: float) -> None:
         if id(value) in self._seen:
@@ -154,6 +170,10 @@ class Snapshot(Observer):
                 [*value._modules.values(), *value._parameters.values(), *vars(value).values()],
                 _DEEPEST_NESTING,
             )
+        elif isinstance(value, (Optimizer, LRScheduler)):
+            self.keep_bindings(value)
+            items, what, depth = vars(value).values(), OPTIMIZER_STATE, _DEEPEST_NESTING
+            most_bytes, most_items = self._most_optimizer_bytes, inf
         elif isinstance(value, CONTAINERS):
             self._containers.append((value, list(value.items()) if isinstance(value, dict) else list(value)))
             if len(value) <= most_items:
@@ -183,27 +203,18 @@ class Snapshot(Observer):
         plain = type(tensor) is Tensor  # the other two checks are slow
         if not plain and is_lazy(tensor):
             self._lazy.append(tensor)
+        elif tensor.is_inference() or tensor.is_meta:
+            return
         elif not plain and isinstance(tensor, Parameter):
-            self._parameters.append(tensor)
+            self._leaves.append(tensor)
             self._tensors.append(KeptTensor(tensor, _PARAMETER, copy=False))
-        elif not (tensor.is_inference() or tensor.is_meta):
+            self.keep_bindings(tensor)
+        else:
             copy = most_bytes == inf or (most_bytes > 0 and viewed_bytes(tensor) <= most_bytes)
-            self._tensors.append(KeptTensor(tensor, what, copy))
+            self._tensors.append(kept := KeptTensor(tensor, what, copy))
+            if kept.requires_grad and not kept.had_history:
+                self._leaves.append(tensor)
 
 
 def _rebind_gradient(parameter: Tensor, reference: "weakref.ref[Tensor]") -> None:
     parameter.grad = reference()
-
-
-def _refill(container: Any, contents: Any) -> None:
-    if isinstance(container, dict):
-        # Item by item, and only what differs: some dict subclasses count on update, or forbid changes.
-        contents = dict(contents)
-        if list(container) != list(contents):
-            container.clear()
-        for key, value in contents.items():
-            if key not in container or container[key] is not value:
-                container[key] = value
-    else:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(contents)

@@ -27,10 +27,8 @@ from lightning_inplace.tracking.recorder import Recorder
 COMPILED_CALL = Op("compiled call", opaque=True)
 BUFFER_BROADCAST = Op("DDP buffer broadcast", opaque=True)
 _SCRIPT_CALL = Op("TorchScript call", opaque=True)
-_FUSED_CALL = Op("fused attention", opaque=True)
 _CHECKPOINT = Op("checkpoint", opaque=True)
 _BACKWARD = Op("backward", opaque=True)
-_HAS_FUSED_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _ABSENT = object()
 _APPLY_IS_NATIVE = not isinstance(vars(Function)["apply"], classmethod)
 
@@ -96,6 +94,9 @@ class Interception(TorchFunctionMode):
     def _resume(self) -> None:
         self._replace(nn.Module, "_call_impl", self._call_module)
         self._replace(nn.Module, "compile", self._unseen)
+        self._replace(torch.jit, "script", self._unseen)
+        # Transformer layers ask this before their fused path, and skipping that would change their results.
+        self._replace(torch.overrides, "has_torch_function", self._without_mode)
         self._replace(torch.optim.Optimizer, "zero_grad", self._without_mode)
         self._replace(torch.autograd, "_engine_run_backward", self._backward)
         self._replace(torch.ScriptMethod, "__call__", partial(self._opaque, _SCRIPT_CALL))
@@ -180,12 +181,8 @@ class Interception(TorchFunctionMode):
         result = None
         try:
             seen = self._sees(recorder.call.module.name)
-            if seen and isinstance(module, _HAS_FUSED_PATH) and _may_fuse(module, (*inputs, *kwargs.values())):
-                result = self._with_mode(False, self._opaque, _FUSED_CALL, original, args, kwargs)
-            elif seen == self._wanted:
-                result = original(*args, **kwargs)
-            else:
-                result = self._with_mode(seen, original, *args, **kwargs)
+            run = original if seen == self._wanted else partial(self._with_mode, seen, original)
+            result = run(*args, **kwargs)
             return result
         finally:
             if call is not None:
@@ -275,15 +272,6 @@ class Interception(TorchFunctionMode):
 
 def _ignore(name: str) -> None:
     pass
-
-
-def _may_fuse(module: nn.Module, inputs: tuple[Any, ...]) -> bool:
-    """These modules skip their fused inference path under any function mode, and that changes their results."""
-    if module.training:
-        return False
-    with torch._C.DisableTorchFunction():
-        tensors = [value for value in (*inputs[:1], next(module.parameters(), None)) if isinstance(value, torch.Tensor)]
-        return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 
 def _stop_in_forked_worker() -> None:
