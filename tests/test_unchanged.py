@@ -373,6 +373,26 @@ print("released")
 """
 
 
+WORKING_DEEP_GRAPH = """
+import torch
+from lightning_inplace import track
+
+with track(torch.nn.Identity()):
+    state = torch.ones(2, requires_grad=True).neg()
+    for _ in range(60_000):
+        state = state.{}
+    state.sum().backward()
+del state
+"""
+
+
+@pytest.mark.parametrize("link", ["tanh()", "neg().add_(1)", "mul_(1)"])
+def test_a_deep_graph_that_works_is_released_without_a_crash(link):
+    code = WORKING_DEEP_GRAPH.format(link)
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_deep_graph_is_diagnosed_and_released_without_a_crash():
     done = subprocess.run([sys.executable, "-c", DEEP_GRAPH], capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()) == (0, ["1", "released"]), done.stderr

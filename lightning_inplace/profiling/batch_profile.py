@@ -16,7 +16,7 @@ from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call
 from lightning_inplace.tracking.recorder import Recorder
 from lightning_inplace.tracking.records import Memory, Owner, Save
-from lightning_inplace.tracking.tensors import is_dense, node_of, storage_bytes, tensors_in, viewed_bytes
+from lightning_inplace.tracking.tensors import has_history, is_dense, node_of, storage_bytes, tensors_in, viewed_bytes
 
 Path = tuple[str, ...]
 
@@ -79,7 +79,7 @@ class BatchProfile(Observer):
             if operation.op.name == "register_hook" and operation.tensors[0].grad_fn is not None:
                 self._precede_tensor_hook(operation.tensors[0], operation.call.path)
             result = next((tensor for tensor in tensors_in(result, depth=1) if tensor.requires_grad), None)
-        if result is not None and result.requires_grad and not (self._in_backward or node_of(result) is None):
+        if result is not None and result.requires_grad and not self._in_backward and has_history(result):
             if operation.op.name.endswith(".apply") and isinstance(result.grad_fn, BackwardCFunction):
                 result.grad_fn.register_prehook(partial(self._reached, operation.call.path))
             # An operation that hands back its argument unchanged has made no node.
@@ -178,7 +178,7 @@ class BatchProfile(Observer):
         if memory is None:
             memory = self._ledger.memory_of(tensor)
             # Compiled code is not seen. Its output has a history, unless it is an argument handed back.
-            if node_of(tensor) and all(self._ledger.find(each) is not memory for each in tensors_in(args)):
+            if has_history(tensor) and all(self._ledger.find(each) is not memory for each in tensors_in(args)):
                 memory.born = self._ledger.serial = self._ledger.serial + 1
         return memory
 

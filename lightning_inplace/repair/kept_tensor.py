@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from lightning_inplace.tracking.tensors import fingerprint, geometry_of, is_dense, node_of, storage_of, without_repeats
+from lightning_inplace.tracking.tensors import (
+    fingerprint,
+    geometry_of,
+    has_history,
+    is_dense,
+    storage_of,
+    without_repeats,
+)
 
 
 class KeptTensor:
@@ -17,7 +24,7 @@ class KeptTensor:
         self.what = what
         self.version = tensor._version
         self.requires_grad = tensor.requires_grad
-        self.had_history = node_of(tensor) is not None
+        self.had_history = has_history(tensor)
         self.written = False
         self.alias: Tensor | None = None
         self.values: Tensor | None = None
@@ -35,11 +42,11 @@ class KeptTensor:
 
     def restore(self) -> None:
         tensor = self.tensor
-        if node_of(tensor) and not self.had_history:
+        if has_history(tensor) and not self.had_history:
             _cut_history(tensor)
         if self.alias is not None and self.values is not None:
             self._restore_values(self.alias, self.values)
-        if tensor.requires_grad != self.requires_grad and node_of(tensor) is None:
+        if tensor.requires_grad != self.requires_grad and not has_history(tensor):
             tensor.requires_grad_(self.requires_grad)
             if not (self.requires_grad or isinstance(tensor, Parameter)):
                 tensor.grad = None

@@ -18,7 +18,7 @@ from lightning_inplace.tracking.node_saves import peeked, plain_saves_of
 from lightning_inplace.tracking.operations import Op, Operation
 from lightning_inplace.tracking.reach import WATCHED_SAVES
 from lightning_inplace.tracking.records import Save
-from lightning_inplace.tracking.tensors import copy_of, geometry_of, is_dense, node_of, tensors_in
+from lightning_inplace.tracking.tensors import copy_of, geometry_of, has_history, is_dense, node_of, tensors_in
 
 if TYPE_CHECKING:
     from lightning_inplace.tracking.recorder import Recorder
@@ -50,7 +50,7 @@ class SaveHooks:
                 save.version = kept._version
             if operation.users_hooks is None:
                 # Autograd keeps leaves and inputs themselves, so it follows `.data = ...`. An output would be a cycle.
-                itself = operation.version_before(kept) == save.version or node_of(kept) is None
+                itself = operation.version_before(kept) == save.version or not has_history(kept)
                 save.tensor = kept if itself else kept.detach()
                 self._announce(operation, save, tensor, kept)
                 recorder.overhead += perf_counter() - began
@@ -121,7 +121,7 @@ class SaveHooks:
         """
         patched = self._recorder.patched_here and self._recorder.patched_here(operation)
         for raw, tensor in plain_saves_of(node):
-            special = (tensor.requires_grad and node_of(tensor) is None) or vars(tensor) or type(tensor) is not Tensor
+            special = (tensor.requires_grad and not has_history(tensor)) or vars(tensor) or type(tensor) is not Tensor
             if special and not (patched and not isinstance(tensor, Parameter)):
                 save = self._record(operation, tensor)
                 save.watched = weakref.ref(tensor)

@@ -35,8 +35,16 @@ def is_parameter(tensor: Tensor) -> bool:
     return type(base) is not Tensor and isinstance(base, torch.nn.Parameter)
 
 
+def has_history(tensor: Tensor) -> bool:
+    """Asking raises for a view made under no_grad whose base has changed since."""
+    try:
+        return not tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
 def node_of(tensor: Tensor) -> Any:
-    """The tensor's `grad_fn`. Reading that raises for a view made under no_grad whose base has changed since."""
+    """The tensor's `grad_fn`. Never ask for every operation: a long chain of touched nodes crashes on release."""
     try:
         return tensor.grad_fn
     except RuntimeError:

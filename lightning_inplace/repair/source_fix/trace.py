@@ -19,7 +19,7 @@ from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call, Instruction, Place
 from lightning_inplace.tracking.records import Memory, Save, Write
-from lightning_inplace.tracking.tensors import is_dense, node_of, tensors_in
+from lightning_inplace.tracking.tensors import has_history, is_dense, tensors_in
 
 # A value with each tensor replaced by its memory, and all else by None.
 Outline = Memory | list["Outline"] | None
@@ -96,7 +96,7 @@ class Trace(Observer):
         if run is not None and len(operation.targets) == 1:
             target = operation.targets[0]
             others = [*operation.tensors, *(each for each in operation.args if isinstance(each, (float, complex)))]
-            run.copy_keeps_graph = not target.requires_grad or (torch.is_grad_enabled() and bool(node_of(target)))
+            run.copy_keeps_graph = not target.requires_grad or (torch.is_grad_enabled() and has_history(target))
             run.keeps_dtype = is_dense(target) and all(torch.result_type(target, o) == target.dtype for o in others)
             run.is_plain = run.keeps_dtype and target.is_contiguous() and not torch._C._is_any_autocast_enabled()
 
