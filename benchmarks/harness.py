@@ -1,5 +1,6 @@
 """Trains through the real Trainer, and times the steps from outside, with no callback of its own."""
 
+import ctypes
 import logging
 import os
 import re
@@ -71,6 +72,7 @@ def resident_mib(field="VmRSS"):
 
 def peak_mib(function):
     """How far the process grows while `function` runs."""
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier run has freed would be used again unseen
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_mib()
     function()

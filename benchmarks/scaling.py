@@ -66,6 +66,7 @@ def growth_table():
 def long_run_table():
     rows = []
     for name, steps in (("tracked", 10_000), ("after the tracked steps", 10)):
+        gc.collect()
         net, inputs = mlp()
         readings = fit(Task(net), inputs, 2000, InplaceGuard(steps=steps, fix=True), read=resident_mib)
         rows.append([name, f"{readings[2000] - readings[200]:.1f}"])
