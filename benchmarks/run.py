@@ -25,10 +25,10 @@ if arguments.only == "time":
     overhead.time_table(arguments.rounds)
 elif arguments.only == "memory":
     mallopt(MMAP_THRESHOLD, 16384)  # each freed tensor is handed back at once, so the process's size follows them
+    scaling.long_run_table()  # first, or memory handed back from the others would hide growth
     overhead.memory_table()
     scaling.repair_table()
     scaling.growth_table()
-    scaling.long_run_table()
 elif arguments.only == "alternatives":
     alternatives.comparison_table()
 else:

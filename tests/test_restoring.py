@@ -1,5 +1,8 @@
 """State in unusual places is undone before a retry, and what a step shares with others stays shared."""
 
+import gc
+import weakref
+
 import lightning as L
 import pytest
 import torch
@@ -155,3 +158,21 @@ def test_a_replay_takes_the_branch_that_a_modules_generator_chose(seed):
     with pytest.raises(InplaceError) as caught:
         fit(lambda: Net(step, generator=torch.Generator().manual_seed(seed)), InplaceGuard(steps=0))
     assert [each.write.op for each in caught.value.conflicts] == taken[:1]
+
+
+@both_windows
+def test_the_failed_attempt_holds_no_memory_afterwards(steps):
+    carried, alive = [], []
+
+    def step(self, x, y):
+        alive.append(sum(each() is not None for each in carried))
+        self.state = torch.zeros(4)
+        carried.append(weakref.ref(self.state))
+        return self.loss(shifted(self, self.first(x)), y)
+
+    gc.disable()
+    try:
+        fit(lambda: Net(step, fixed=False, start=1), InplaceGuard(fix=True, steps=steps))
+    finally:
+        gc.enable()
+    assert alive[-1] == 1

@@ -1,5 +1,6 @@
 """What the guard holds for the length of one `fit`."""
 
+import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -143,11 +144,13 @@ class GuardedFit:
             return step()
         self.session.stop()
         self.session.when = self.when()
-        self._step_kwargs = kwargs
+        self._step_kwargs, rules_before = kwargs, len(self.patches.rules)
         try:
             return Step(self, step, kwargs).run()
         finally:
             self._step_kwargs = {}
+            if len(self.patches.rules) != rules_before:
+                gc.collect()  # the failed attempts' tracebacks hold their snapshot in a cycle
 
     def _update_diff(self) -> None:
         fix, report, publisher = self._lasting_fix, self.report, self._publisher
