@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from support import Net, assert_located, assert_same, fit
+from support import Net, assert_located, assert_same, fit, marked
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
@@ -118,6 +118,74 @@ def test_a_conflict_hidden_by_hooks_is_reported_and_repaired(step):
     assert_located(guard.report.conflicts, gated)
     repaired = fit(lambda: Net(step, fixed=False), InplaceGuard(fix=True, steps=1))
     assert_same(repaired, fit(lambda: Net(step, fixed=True)), 1e-6)
+
+
+def scaled(self, x, *, gain):
+    return (self.first(x) * gain).tanh()  # saves
+
+
+RECOMPUTED = {
+    "keyword": lambda self, x, gain: checkpoint(scaled, self, x, gain=gain, use_reentrant=False),
+    "container": lambda self, x, gain: checkpoint(lambda d: scaled(self, x, **d), {"gain": gain}, use_reentrant=False),
+    "closure": lambda self, x, gain: checkpoint(lambda: scaled(self, x, gain=gain), use_reentrant=False),
+}
+
+
+def gain_halved(self, x, y):
+    gain = y.exp()
+    hidden = self.run(self, x, gain.clone() if self.fixed else gain)
+    gain.mul_(0.5)  # writes
+    return self.loss(hidden + gain, y)
+
+
+@pytest.mark.parametrize("run", RECOMPUTED.values(), ids=RECOMPUTED)
+def test_a_write_to_what_a_checkpoint_reads_again_is_reported_and_never_patched(run):
+    guard = InplaceGuard(fix=True)
+    with pytest.warns(InplaceWarning, match="made before the call"):
+        guarded = fit(lambda: Net(gain_halved, run=run, fixed=False), guard)
+    assert_same(guarded, fit(lambda: Net(gain_halved, run=run, fixed=False)))
+    (conflict,) = guard.report.conflicts
+    assert ({conflict.save.line}, {conflict.write.line}) == (marked(scaled, "saves"), marked(gain_halved, "writes"))
+    assert (conflict.silent, conflict.patchable, guard.report.patches) == (True, False, [])
+
+    guard = InplaceGuard(fix=True)
+    advised = fit(lambda: Net(gain_halved, run=run, fixed=True), guard)
+    assert_same(advised, fit(lambda: Net(gain_halved, run=lambda m, x, gain: scaled(m, x, gain=gain), fixed=True)))
+    assert guard.report.conflicts == []
+    assert not torch.equal(guarded.model.first.weight, advised.model.first.weight)
+
+
+def stepped_too_early(self, x, y):
+    loss = checkpoint(lambda hidden: self.last(hidden), self.first(x), use_reentrant=False).sum()  # saves
+    self.last.weight.grad = torch.ones(4, 4)
+    torch.optim.SGD([self.last.weight]).step()  # writes
+    return loss
+
+
+def test_an_optimizer_step_hidden_by_a_checkpoint_is_reported():
+    guard = InplaceGuard(fix=True)
+    with pytest.warns(InplaceWarning):
+        assert_same(fit(lambda: Net(stepped_too_early), guard), fit(lambda: Net(stepped_too_early)))
+    assert_located(guard.report.conflicts, stepped_too_early)
+    assert [(each.kind, each.patchable) for each in guard.report.conflicts] == [("optimizer_step", False)]
+
+
+def test_no_false_alarm_when_checkpointed_code_writes_to_its_own_state():
+    def block(self, x):
+        self.scratch.copy_(x.detach())  # the recomputation puts each call's values back
+        return self.norm(self.first(x) * self.scratch)
+
+    def step(self, x, y):
+        for _ in range(2):
+            x = checkpoint(block, self, x, use_reentrant=False)
+        return self.loss(x, y)
+
+    def build():
+        return Net(step, norm=nn.BatchNorm1d(4), scratch=torch.zeros(6, 4))
+
+    guard = InplaceGuard(fix=True)
+    assert_same(fit(build, guard), fit(build))
+    assert guard.report.conflicts == []
 
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}

@@ -70,6 +70,12 @@ def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
                 "a write through .data moves no version counter, so backward reads the new values and the gradient "
                 "is wrong. Write to a copy (`x.detach().clone()`), or write after backward."
             )
+        case _ if save.is_read_again:
+            return (
+                f"checkpointing runs the saving line again in backward, and reads {name} with the new values, so the "
+                "gradient is wrong. Write to a copy. If the write is outside the checkpointed code, you may instead "
+                "give that code a `.clone()` made before the call.\nA clone inside it would be made again, too late."
+            )
         case Kind.BUFFER if write.place.op == "DDP buffer broadcast":
             return (
                 f"DDP overwrites every buffer, here {name}, at the start of each forward call. Pass "

@@ -48,4 +48,4 @@ def is_patchable(clash: Clash, step: int) -> bool:
     if clash.save is None:
         return bool(clash.refusal) and any(write.by_argument or write.by_module_flag for write in clash.writes)
     kinds = {kind_of(clash, write, step) for write in clash.writes or [None]}  # type: ignore[list-item, unused-ignore]
-    return clash.save.memory.owner is not Owner.PARAMETER and not kinds & _FOR_THE_AUTHOR
+    return not (clash.save.is_read_again or clash.save.memory.owner is Owner.PARAMETER or kinds & _FOR_THE_AUTHOR)

@@ -74,6 +74,7 @@ class Save:
     disturbed = False  # a write has come near it
     is_result = False  # an in-place operation saved what it wrote
     in_backward = False
+    is_read_again = False  # checkpointing recomputes from the original, so a copy of the save would not help
     shape: tuple[int, ...] = ()
     dtype: "dtype"
 

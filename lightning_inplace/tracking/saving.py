@@ -11,6 +11,7 @@ from torch._C import DisableTorchFunction, _are_functorch_transforms_active
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd.function import BackwardCFunction
 from torch.nn import Parameter
+from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_inplace.tracking.ledger import take_fingerprints
@@ -155,7 +156,11 @@ class SaveHooks:
         tensor = parcel.unpack(parcel.packed)
         if isinstance(tensor, Tensor):
             with DisableTorchFunction():
-                save = self._recomputed.get(tensor, parcel.save)
-                if save.fingerprint is not None and recorder.ledger.find(tensor) is save.memory:
+                save, memory = parcel.save, recorder.ledger.find(tensor)
+                if memory is not save.memory:
+                    save = self._recomputed.get(tensor, save)
+                elif getattr(parcel.unpack, "__module__", None) == checkpoint.__module__:
+                    save.is_read_again = True
+                if save.fingerprint is not None and memory is save.memory:
                     recorder.faults.compare_values(save, tensor)
         return tensor
