@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import lightning as L
+import numpy
 import pytest
 import torch
 from support import Net, batches, fit
@@ -176,3 +177,22 @@ def test_the_failed_attempt_holds_no_memory_afterwards(steps):
     finally:
         gc.enable()
     assert alive[-1] == 1
+
+
+def with_table(fixed, increment):
+    def step(self, x, y):
+        self.table[-1, -1] += increment
+        return self.loss(shifted(self, self.first(x) + float(self.table[-1, -1])), y)
+
+    return Net(step, fixed=fixed, table=numpy.ones((3000, 2000))[:, ::2])  # 23 MiB, with gaps
+
+
+@both_windows
+def test_a_large_array_that_the_step_changes_stops_the_retry(steps):
+    with pytest.raises(InplaceError, match=r"changed\s+a\s+large\s+NumPy\s+array"):
+        fit(lambda: with_table(False, 1), InplaceGuard(fix=True, steps=steps))
+
+
+@both_windows
+def test_a_large_array_that_stays_the_same_does_not(steps):
+    repaired_like_twin(lambda fixed: with_table(fixed, 0), steps=steps)

@@ -62,8 +62,10 @@ class Step:
 
     def _attempt(self, sight: Sight, *observers: Observer, profile: bool = True) -> Outcome:
         before = self._before
-        watching = [before] if before is not None and self._fit.fix and sight is not Sight.PATCHES else []
-        attempt = Attempt(self._fit, sight, self._together, [*watching, *observers])
+        if before is not None and self._fit.fix and sight is not Sight.PATCHES:
+            before.watch_arrays()
+            observers = (before, *observers)
+        attempt = Attempt(self._fit, sight, self._together, observers)
         outcome = attempt.run(self._step, self._kwargs, profile and self._tracked and self._fit.profile)
         if before is not None and not attempt.saw_everything:
             before.has_missed_a_run = True

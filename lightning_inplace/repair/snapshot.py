@@ -1,6 +1,7 @@
 """The state before a step, kept so that the step can run again as if for the first time."""
 
 import weakref
+import zlib
 from collections.abc import Callable, Container
 from functools import partial
 from math import inf
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
@@ -32,6 +34,7 @@ _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 BATCH = "the batch"
 _ATTRIBUTE = "a large tensor attribute"
 _PARAMETER = "a parameter"
+_ARRAY = "a large NumPy array"
 OPTIMIZER_STATE = "an optimizer's state"
 
 
@@ -48,6 +51,7 @@ class Snapshot(Observer):
         self._leaves: list[Tensor] = []
         self._counts: list[tuple[Callable[[], int], int, str]] = []
         self._lazy: list[Tensor] = []
+        self._large_arrays: list[NDArray[Any]] = []
         self._seen = {id(skip)}
         self._uncopied: dict[int, list[KeptTensor]] | None = None
         self._dropped_gradients: dict[int, weakref.ref[Tensor]] = {}
@@ -101,6 +105,11 @@ class Snapshot(Observer):
     def watch_count(self, count: Callable[[], int], what: str) -> None:
         """`what` is lost once the count has moved."""
         self._counts.append((count, count(), what))
+
+    def watch_arrays(self) -> None:
+        """NumPy's writes are never seen, and reading large arrays is too slow for a step that is not tracked."""
+        while self._large_arrays:
+            self.watch_count(partial(_checksum, self._large_arrays.pop()), _ARRAY)
 
     def writing(self, operation: Operation, tensor: Tensor, memory: Memory) -> None:
         self._before_write(memory.key)
@@ -183,6 +192,8 @@ class Snapshot(Observer):
         elif isinstance(value, numpy.ndarray):
             if value.flags.writeable and value.nbytes <= MOST_ATTRIBUTE_BYTES:
                 self._restorers.append(partial(numpy.copyto, value, value.copy()))
+            elif value.flags.writeable and not isinstance(value, numpy.memmap):  # a file may be of any size
+                self._large_arrays.append(value)
         elif is_record(value.__class__):
             slots = slots_of(value)
             self._restorers += [partial(object.__setattr__, value, *slot) for slot in slots.items()]
@@ -214,6 +225,13 @@ class Snapshot(Observer):
             self._tensors.append(kept := KeptTensor(tensor, what, copy))
             if kept.requires_grad and not kept.had_history:
                 self._leaves.append(tensor)
+
+
+def _checksum(array: NDArray[Any]) -> int:
+    checksum = 0
+    for piece in numpy.nditer(array, ["external_loop", "buffered", "refs_ok"], buffersize=1 << 16):
+        checksum = zlib.crc32(numpy.asarray(piece).tobytes(), checksum)
+    return checksum
 
 
 def _rebind_gradient(parameter: Tensor, reference: "weakref.ref[Tensor]") -> None:
