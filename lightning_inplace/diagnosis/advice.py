@@ -72,7 +72,7 @@ def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
             )
         case _ if save.is_read_again:
             return (
-                f"checkpointing runs the saving line again in backward, and reads {name} with the new values, so the "
+                "checkpointing runs the saving line again in backward, with the new values, so the "
                 "gradient is wrong. Write to a copy. If the write is outside the checkpointed code, you may instead "
                 "give that code a `.clone()` made before the call.\nA clone inside it would be made again, too late."
             )
