@@ -12,13 +12,13 @@ from pathlib import Path
 import lightning as L
 import torch
 
-import lightning_inplace.callback.fit
+import lightning_inplace.output.notices
 
 os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler prints two lines a step
 torch.set_num_threads(1)
 warnings.simplefilter("ignore")
 logging.disable(logging.INFO)
-lightning_inplace.callback.fit.say = lambda text: None
+lightning_inplace.output.notices.say = lambda text: None
 
 
 class Task(L.LightningModule):

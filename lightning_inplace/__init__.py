@@ -4,22 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_inplace.callback.guard import InplaceGuard
     from lightning_inplace.errors import InplaceError, InplaceWarning
+    from lightning_inplace.integrations.lightning.guard import InplaceGuard
+    from lightning_inplace.integrations.plain import track
     from lightning_inplace.repair.outside import copy_saved_tensors
     from lightning_inplace.report import Report
-    from lightning_inplace.tracker import track
 
 __all__ = ["InplaceError", "InplaceGuard", "InplaceWarning", "Report", "copy_saved_tensors", "track"]
 
 # Loaded on first use: TensorBoard and every Trainer import this package through entry points.
 _HOMES = {
     "InplaceError": "errors",
-    "InplaceGuard": "callback.guard",
+    "InplaceGuard": "integrations.lightning.guard",
     "InplaceWarning": "errors",
     "Report": "report",
     "copy_saved_tensors": "repair.outside",
-    "track": "tracker",
+    "track": "integrations.plain",
 }
 
 

@@ -12,7 +12,7 @@ _OFF = ("", "0", "false", "f", "no", "n", "off")
 
 
 def options() -> dict[str, Any] | None:
-    """The guard's arguments that the environment asks for, or None if it asks for no guard."""
+    """The options that the environment asks for, or None if it does not switch tracking on."""
     switch = os.environ.get(SWITCH, "").strip().lower()
     if switch in _OFF:
         return None
@@ -20,9 +20,12 @@ def options() -> dict[str, Any] | None:
         raise ValueError(f"{SWITCH} must be 1/true/yes/on, 0/false/no/off or fix, not {os.environ[SWITCH]!r}")
     chosen: dict[str, Any] = {"fix": switch == "fix", "dirpath": os.environ.get(DIRPATH) or None}
     if steps := os.environ.get(STEPS, "").strip():
-        if not steps.isdecimal():
-            raise ValueError(f"{STEPS} must be a whole number, 0 or more, not {steps!r}")
-        chosen["steps"] = int(steps)
+        from lightning_inplace.options import parse_steps
+
+        try:
+            chosen["steps"] = parse_steps(steps)
+        except ValueError as error:
+            raise ValueError(f"{STEPS} {error}") from None
     return chosen
 
 
@@ -31,6 +34,6 @@ def callbacks() -> list[Any]:
     chosen = options()
     if chosen is None:
         return []
-    from lightning_inplace.callback.guard import EnvironmentGuard
+    from lightning_inplace.integrations.lightning.guard import EnvironmentGuard
 
     return [EnvironmentGuard(**chosen)]

@@ -32,6 +32,19 @@ def is_inplace_error(error: BaseException) -> bool:
     return STANDARD_SENTENCE in str(error) or refusal_kind(str(error)) is not None
 
 
+def fault_behind(error: BaseException | None) -> BaseException | None:
+    """The in-place error that led to this one, since a wrapper such as Hydra may turn it into another."""
+    while error is not None and not is_inplace_error(error):
+        error = error.__context__
+    return error
+
+
+def version_message(kind: str, shape: Iterable[int], version: int, expected: int) -> str:
+    """PyTorch's text for a failed version check. Saved-tensor hooks switch its check off, so we raise this for it."""
+    found = f"[{kind} {list(shape)}] is at version {version}"
+    return f"{STANDARD_SENTENCE}: {found}; expected version {expected} instead."
+
+
 def add_advice(error: BaseException, advice: str) -> None:
     """Extends the error's own text. Notes would not show in `str(error)`, which is what most logs keep."""
     error.args = (f"{error}\n\nlightning-inplace: {advice}",)
@@ -41,7 +54,7 @@ def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
     """The traceback as it would be with no tracking."""
     kept = []
     while traceback is not None:
-        if not is_ours(traceback.tb_frame.f_code.co_filename):
+        if not is_ours(traceback.tb_frame.f_code):
             kept.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(kept):
@@ -50,7 +63,18 @@ def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
 
 
 class InplaceError(RuntimeError):
-    """An in-place write broke the step. `conflicts` names the lines, and `torch_message` is PyTorch's own text."""
+    """PyTorch's in-place error, with the lines behind it.
+
+    Attributes:
+        conflicts: Each pair of a line that wrote and a line that saved.
+        torch_message: PyTorch's own text.
+
+    Example:
+        >>> try:
+        ...     trainer.fit(model)
+        ... except InplaceError as error:
+        ...     print(error.conflicts[0].write.line)
+    """
 
     def __init__(self, message: str, conflicts: Iterable[Conflict] = (), torch_message: str = "") -> None:
         super().__init__(message)
@@ -62,4 +86,8 @@ class InplaceError(RuntimeError):
 
 
 class InplaceWarning(UserWarning):
-    """An in-place fault that PyTorch lets through."""
+    """An in-place fault that PyTorch lets through, or a side effect of one that was repaired.
+
+    Example:
+        >>> warnings.simplefilter("error", InplaceWarning)  # such a fault now stops the run
+    """

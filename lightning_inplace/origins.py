@@ -1,11 +1,18 @@
 """Tells the user's files from installed packages, and both from the frameworks' plumbing."""
 
 import os
+import sys
 import sysconfig
 from functools import lru_cache
 from pathlib import PurePath
+from types import CodeType, ModuleType
 
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+# The name of a frame of ours that bears the user's file and line, so that torch's warnings point there.
+STAND_IN_NAME = "<tracked call>"
+
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "accelerate")
+# Hugging Face's models are code that a fault can be in, but its training loop is a framework.
+_TRAINING_LOOPS = (os.path.join("transformers", "trainer"), os.path.join("transformers", "optimization.py"))
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _COMMAND = os.path.join(sysconfig.get_path("scripts"), "lightning-inplace")
@@ -24,16 +31,25 @@ def installed_package(file: str) -> str | None:
 
 @lru_cache(maxsize=4096)
 def is_plumbing(file: str) -> bool:
-    """True for torch, Lightning, the standard library and this package, where no fault is the user's to mend."""
+    """True for the frameworks, the standard library and this package, where no fault is the user's to mend."""
     if file.startswith((_OURS, _COMMAND, *_GENERATED)):
         return True
     package = installed_package(file)
-    return package in _FRAMEWORKS if package else file.startswith(_STANDARD_LIBRARY)
+    if package is None:
+        return file.startswith(_STANDARD_LIBRARY)
+    return package in _FRAMEWORKS or any(f"-packages{os.sep}{loop}" in file for loop in _TRAINING_LOOPS)
 
 
-def is_ours(file: str) -> bool:
-    return file.startswith(_OURS)
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS) or code.co_name == STAND_IN_NAME
 
 
 def is_users(file: str) -> bool:
     return not is_plumbing(file) and installed_package(file) is None
+
+
+def loaded_files() -> list[str]:
+    """The source files of the modules that have been imported. A lazy module is not made to load by this."""
+    modules = (module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType))
+    files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
+    return [file for file in files if isinstance(file, str)]

@@ -69,7 +69,7 @@ class Frame:
 
 @dataclass
 class Site:
-    """Where an operation ran. `stack` leaves out torch, Lightning, the standard library and this package."""
+    """Where an operation ran. `stack` leaves out the frameworks, the standard library and this package."""
 
     file: str
     line: int
@@ -117,6 +117,7 @@ class Conflict:
     overwritten_bytes: int = 0
     when: str = ""
     ranks: list[int] = field(default_factory=list)
+    repaired: bool = False
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -154,18 +155,28 @@ class Layer:
 
 @dataclass
 class AuditEntry:
-    """One in-place site that touched the graph. `kept` says that the spared bytes would have lived until backward."""
+    """One in-place site that touched the graph.
+
+    `kept` says that the spared bytes would have lived until backward. A site that is not `checked` is not known to be
+    safe or unsafe, as when no backward pass followed it.
+    """
 
     site: Site
     safe: bool
     spared_bytes: int = 0
     kept: bool = False
     reason: str = ""
+    checked: bool = True
 
 
 @dataclass
 class Report:
-    """Everything that a run found and measured."""
+    """Everything that a run found and measured.
+
+    Example:
+        >>> report = Report.load("lightning_logs/version_0/inplace")
+        >>> [(each.write.file, each.write.line) for each in report.conflicts if not each.repaired]
+    """
 
     conflicts: list[Conflict] = field(default_factory=list)
     patches: list[Patch] = field(default_factory=list)
@@ -178,6 +189,8 @@ class Report:
     diff: str = ""
     notes: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
+    error: str = ""
+    unchecked: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         from lightning_inplace.output.summary import summarize
@@ -203,6 +216,9 @@ class Report:
             report: Report = from_plain(cls, data)
         except (AttributeError, TypeError) as error:
             raise ValueError(f"its fields are damaged ({error})") from error
+        # A report with no `repaired` fields patched all that it could, if it patched anything.
+        for conflict, stored in zip(report.conflicts, data.get("conflicts", ()), strict=True):
+            conflict.repaired = stored.get("repaired", conflict.patchable and report.status == Status.REPAIRED)
         return report
 
     @classmethod

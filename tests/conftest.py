@@ -1,4 +1,3 @@
-import logging
 import os
 
 import pytest
@@ -13,11 +12,5 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("LIGHTNING_INPLACE")]:
         monkeypatch.delenv(name)
-
-
-@pytest.fixture(autouse=True)
-def no_gaps_in_the_record(caplog):
-    """The recorder logs its own slips instead of raising, which would hide them from a test."""
-    yield
-    slips = [record for record in caplog.get_records("call") if "could not record" in record.getMessage()]
-    assert not slips, logging.Formatter().format(slips[0])
+    # The package logs its own failures and goes on, which would hide them from a test. Subprocesses inherit this.
+    monkeypatch.setenv("LIGHTNING_INPLACE_RAISE_INTERNAL", "1")

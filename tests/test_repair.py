@@ -400,7 +400,7 @@ def test_an_exception_in_a_replay_does_not_replace_the_original():
 
 @pytest.mark.parametrize("steps", [10, 0], ids=["tracked", "late"])
 def test_a_changed_batch_is_never_replayed_without_its_copy(monkeypatch, steps):
-    monkeypatch.setattr("lightning_inplace.repair.snapshot.MOST_BATCH_BYTES", 8)
+    monkeypatch.setattr("lightning_inplace.integrations.lightning.step.MOST_BYTES_FOR_REPLAY", 8)
 
     def build(fixed):
         return Net(lambda self, x, y: self.loss(shifted(self, self.first(x.mul_(2))), y), fixed=fixed)

@@ -124,7 +124,7 @@ def test_a_missing_source_file_still_gives_the_lines():
 
 
 def test_without_a_private_name_the_guard_diagnoses_and_says_so(monkeypatch, capsys):
-    monkeypatch.setattr("lightning_inplace.callback.internals._NEEDED", ("fit_loop.renamed",))
+    monkeypatch.setattr("lightning_inplace.integrations.lightning.internals._NEEDED", ("fit_loop.renamed",))
     with pytest.raises(InplaceError, match="hidden \\+= 1"):
         fit(faulty, InplaceGuard(fix=True))
     assert "has no trainer.fit_loop.renamed" in capsys.readouterr().err

@@ -1,1 +1,1 @@
-"""InplaceGuard: the only part that imports Lightning."""
+"""Released import paths. Saved LightningCLI configs and pickled guards name them."""

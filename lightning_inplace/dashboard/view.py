@@ -8,15 +8,15 @@ from lightning_inplace.dashboard.hunks import Hunk, split_diff
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.repeats import fold_audit, fold_patches
 from lightning_inplace.output.tables import outcome
-from lightning_inplace.output.text import printable, short_path
 from lightning_inplace.report import Frame, Report, Site
+from lightning_inplace.text import printable, short_path
 
 View = dict[str, Any]
 
 
 def report_view(report: Report) -> View:
     hunks = split_diff(report.diff)
-    findings = sorted(fold(report.conflicts), key=lambda finding: finding.first.possible)
+    findings = fold(report.conflicts)
     return {
         "status": report.status,
         "outcome": outcome(report),

@@ -1,1 +1,1 @@
-"""Turns records into conflicts, advice and the audit. Does not import torch."""
+"""Turns records into conflicts, advice and the audit."""

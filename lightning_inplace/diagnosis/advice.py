@@ -3,9 +3,12 @@
 from lightning_inplace.diagnosis.cures import as_view, cure_for, switch
 from lightning_inplace.diagnosis.kinds import spelling_of
 from lightning_inplace.report import Kind
-from lightning_inplace.tracking.records import Clash, Save, Write
+from lightning_inplace.tracking.operations import NORMALISATIONS
+from lightning_inplace.tracking.records import Fault, Save, Write
 
 _NOT_A_RELU = "inplace=False on ReLUs would not help"
+# Some operations fetch a saved tensor and use only its shape or its signs, so a change need not reach the gradient.
+_MAY_BE_WRONG = "backward gets the new values, and the gradient may be wrong"
 _SHARED_COUNTER = "The saved values are intact, but all views of one tensor share one version counter."
 
 _FIXED = {
@@ -43,16 +46,16 @@ _FIXED = {
 }
 
 
-def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
-    save = clash.save
+def advice_for(kind: Kind, fault: Fault, write: Write | None) -> str:
+    save = fault.save
     if kind in _FIXED:
-        flagged = write is not None and save is None and clash.refusal and spelling_of(write) is Kind.INPLACE_FLAG
+        flagged = write is not None and save is None and fault.refusal and spelling_of(write) is Kind.INPLACE_FLAG
         return f"{switch(write)}.\nOtherwise {_FIXED[kind]}" if write and flagged else _FIXED[kind]
     if write is None:
-        return _unseen(clash)
+        return _unseen(fault)
     if save is None:
         return "out= does not work on tensors that require grad. Use the returned value: `y = torch.op(x)`."
-    name = f"`{save.memory.label}`" if save.memory.label else "it"
+    name = f"`{save.storage.label}`" if save.storage.label else "it"
     match kind:
         case Kind.PARAMETER if write.place.op == "embedding":
             return (
@@ -65,16 +68,23 @@ def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
                 "pass, or after the optimizer step (in on_train_batch_end).\n"
                 ".data would hide the error and give a wrong gradient."
             )
+        case Kind.UNCOUNTED_WRITE if write.place.op in NORMALISATIONS:
+            return (
+                f"a call in training mode updates {name}, which an earlier call in eval mode needs for its gradient. "
+                "Make the training-mode call first, or run backward between the two. The eval-mode call would then "
+                "see other statistics, so to keep its values, call a `copy.deepcopy` of the layer instead."
+            )
         case Kind.UNCOUNTED_WRITE:
             return (
-                "a write through .data moves no version counter, so backward reads the new values and the gradient "
-                "is wrong. Write to a copy (`x.detach().clone()`), or write after backward."
+                f"a write through .data moves no version counter, so {_MAY_BE_WRONG}. Write to a copy "
+                "(`x.detach().clone()`), or write after backward."
             )
         case _ if save.is_read_again:
             return (
                 "checkpointing runs the saving line again in backward, with the new values, so the "
-                "gradient is wrong. Write to a copy. If the write is outside the checkpointed code, you may instead "
-                "give that code a `.clone()` made before the call.\nA clone inside it would be made again, too late."
+                "gradient may be wrong. Write to a copy. If the write is outside the checkpointed code, you may "
+                "instead give that code a `.clone()` made before the call.\n"
+                "A clone inside it would be made again, too late."
             )
         case Kind.BUFFER if write.place.op == "DDP buffer broadcast":
             return (
@@ -85,10 +95,10 @@ def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
         case Kind.BUFFER:
             return f"the step changes {name} after using it. Use a `.clone()` of it, or update it after backward."
         case Kind.BATCH:
-            beside = f"\n{_SHARED_COUNTER}" if clash.beside else ""
+            beside = f"\n{_SHARED_COUNTER}" if fault.beside else ""
             return (
                 f"the step writes into its own batch, and so changes an in-memory data set in every epoch. "
-                f"{_capital(cure_for(clash, write, save))}.{beside}"
+                f"{_capital(cure_for(fault, write, save))}.{beside}"
             )
         case Kind.SHAPE_ONLY:
             op = write.place.op
@@ -98,14 +108,14 @@ def advice_for(kind: Kind, clash: Clash, write: Write | None) -> str:
                 "pass a `.clone()` of the view on the saving line, or collect the pieces in a list and torch.stack "
                 f"them.\n{_SHARED_COUNTER}"
             )
-    return f"{cure_for(clash, write, save)}.{_remarks(clash, write, save)}"
+    return f"{cure_for(fault, write, save)}.{_remarks(fault, write, save)}"
 
 
 def _capital(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def _remarks(clash: Clash, write: Write, save: Save) -> str:
+def _remarks(fault: Fault, write: Write, save: Save) -> str:
     remarks = []
     if "dropout" in write.place.op and save.place.op.rstrip("_") == "relu":
         remarks.append(
@@ -113,23 +123,23 @@ def _remarks(clash: Clash, write: Write, save: Save) -> str:
         )
     if save.place.call.module.cls and save.is_result:
         remarks.append(f"inplace=False on {save.place.module} would not help: it needs its output either way.")
-    if clash.silent:
-        remarks.append("Checkpointing and saved-tensor hooks switch off PyTorch's check, so the gradient is wrong.")
+    if fault.silent:
+        remarks.append(f"Checkpointing and saved-tensor hooks switch off PyTorch's check, so {_MAY_BE_WRONG}.")
     elif spelling_of(write) is not Kind.INPLACE_FLAG:
         remarks.append(".detach() and no_grad would not help, and .data would give a wrong gradient.")
     return "".join(f"\n{remark}" for remark in remarks)
 
 
-def _unseen(clash: Clash) -> str:
-    if clash.save is None:
+def _unseen(fault: Fault) -> str:
+    if fault.save is None:
         return (
             "the tensor was saved before tracking began, as in a graph kept from an earlier step, or by code that "
             "cannot be tracked, such as torch.func or a C++ extension. PyTorch's words give its shape."
         )
-    if clash.silent:
+    if fault.silent:
         return (
             "the values changed after this line handed the memory to NumPy or DLPack, whose writes move no version "
-            "counter. The gradient is wrong. Work on a copy: `x.numpy().copy()`."
+            f"counter. So {_MAY_BE_WRONG}. Work on a copy: `x.numpy().copy()`."
         )
     return (
         "the write came from code that cannot be tracked, such as another thread or a C++ extension. Save a `.clone()`."

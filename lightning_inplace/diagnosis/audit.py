@@ -1,22 +1,36 @@
 """Says of each in-place site whether it was safe, why, and what it spares."""
 
 from collections.abc import Iterable
+from os.path import basename
 
 from lightning_inplace.diagnosis.sites import Sites
-from lightning_inplace.output.message import place
-from lightning_inplace.report import AuditEntry, Conflict, Kind
+from lightning_inplace.report import AuditEntry, Conflict, Kind, Patch
+from lightning_inplace.text import location
 from lightning_inplace.tracking.records import InplaceUse
 
 
-def audit_of(uses: Iterable[InplaceUse], conflicts: list[Conflict], sites: Sites) -> list[AuditEntry]:
+def audit_of(
+    uses: Iterable[InplaceUse], conflicts: list[Conflict], patches: list[Patch], sites: Sites, is_reliable: bool
+) -> list[AuditEntry]:
+    """Unless the records are reliable, no site is called safe."""
     culprits = {(each.write.file, each.write.line, each.write.module): each for each in reversed(conflicts)}
+    patched = {(basename(each.site.file), each.site.line, each.site.module) for each in patches}
     entries: dict[object, AuditEntry] = {}
     for use in uses:
         site = sites.of(use.write.place)
-        conflict = culprits.get((site.file, site.line, site.module))
-        # Out of place, the old value of an unsafe write would be kept: backward needs it.
-        kept = use.spared_bytes > 0 and (conflict.save is not None if conflict else use.kept)
-        entry = AuditEntry(site, conflict is None, 0, kept, _unsafe(conflict) if conflict else _safe(use))
+        entry = AuditEntry(site, safe=False, kept=use.kept)
+        # Out of place, the old value of an unsafe write would be kept, since backward needs it.
+        if conflict := culprits.get((site.file, site.line, site.module)):
+            entry.reason, entry.kept = _unsafe(conflict), conflict.save is not None
+        elif (basename(site.file), site.line, site.module) in patched:
+            entry.reason, entry.kept = "it works only because of a patch", True
+        elif not is_reliable:
+            entry.reason, entry.checked = "tracking had a gap", False
+        elif use.was_saved and not use.was_tested:
+            entry.reason, entry.checked = "it overwrites a saved tensor, and no whole backward pass followed", False
+        else:
+            entry.reason, entry.safe = _safe(use), True
+        entry.kept &= use.spared_bytes > 0
         entries.setdefault((site.file, site.line, site.module, site.op), entry).spared_bytes += use.spared_bytes
     return list(entries.values())
 
@@ -25,7 +39,7 @@ def _unsafe(conflict: Conflict) -> str:
     if conflict.save is None or conflict.tensor is None:
         return "it writes to a copy that is thrown away" if conflict.kind == Kind.LOST_WRITE else "PyTorch refuses it"
     saver = conflict.save.module_class if conflict.save.module else conflict.save.op
-    return f"{saver} at {place(conflict.save)} keeps {conflict.tensor.role} for backward"
+    return f"{saver} at {location(conflict.save)} keeps {conflict.tensor.role} for backward"
 
 
 def _safe(use: InplaceUse) -> str:

@@ -4,10 +4,10 @@ import ast
 from collections.abc import Iterator
 
 from lightning_inplace.diagnosis.kinds import spelling_of
-from lightning_inplace.diagnosis.source import assignments_in, later_reader, nodes_around
 from lightning_inplace.origins import is_users
 from lightning_inplace.report import Kind
-from lightning_inplace.tracking.records import Clash, Owner, Save, Write
+from lightning_inplace.source.syntax import assignments_in, later_reader, nodes_around
+from lightning_inplace.tracking.records import Fault, Owner, Save, Write
 
 # Methods whose out-of-place form has the same arguments and values. Autocast and strides do not change the first set.
 ARITHMETIC = {"add_", "sub_", "mul_", "div_"}
@@ -39,15 +39,15 @@ def as_view(write: Write) -> str:
     return f"x = x.{op[:-1]}(...)"
 
 
-def cure_for(clash: Clash, write: Write, save: Save) -> str:
+def cure_for(fault: Fault, write: Write, save: Save) -> str:
     """An edit at the write is free, but hides the write from every other name. A clone at the save never does."""
-    is_output = save.is_result or save.memory.born >= save.place.serial
+    is_output = save.is_result or save.storage.born >= save.place.serial
     at_save = "clone the result of the saving line" if is_output else "use a `.clone()` of it on the saving line"
     if write.outside_graph:
         return f"{at_save}.\nUnder no_grad, writing out of place would cut the graph"
     around = nodes_around(write.place.innermost)
     target = _target_of(around[0], write) if around else None
-    edit = _edit_at_write(clash, write, save, around, target)
+    edit = _edit_at_write(fault, write, save, around, target)
     function = next((node for node in around if isinstance(node, ast.FunctionDef)), None)
     if edit is None or function is None or not isinstance(target, ast.Name):
         return edit or at_save
@@ -58,13 +58,13 @@ def cure_for(clash: Clash, write: Write, save: Save) -> str:
                 return f"{at_save}.\nA copy at the write would change the maths: line {use.lineno} reads `{name}`"
     bound = {ast.unparse(name) for name, _ in assignments_in(function) if name.lineno < target.lineno}
     is_argument = target.id in {each.arg for each in function.args.args} - bound
-    if is_argument and save.memory.owner is Owner.STEP and spelling_of(write) is not Kind.INPLACE_FLAG:
+    if is_argument and save.storage.owner is Owner.STEP and spelling_of(write) is not Kind.INPLACE_FLAG:
         return f"{edit}.\nIf the caller must see this write to `{target.id}`, {at_save} instead"
     return edit
 
 
 def _edit_at_write(
-    clash: Clash, write: Write, save: Save, around: list[ast.expr | ast.stmt], target: ast.expr | None
+    fault: Fault, write: Write, save: Save, around: list[ast.expr | ast.stmt], target: ast.expr | None
 ) -> str | None:
     op, node = write.place.op, around[0] if around else None
     match spelling_of(write):
@@ -81,7 +81,7 @@ def _edit_at_write(
             return "this call writes to its argument. Pass it a `.clone()`"
         case Kind.AUGMENTED_ASSIGNMENT if isinstance(node, ast.AugAssign):
             # On a tensor, `x[i] += y` also calls __setitem__. On a list or a dict, the item can be replaced.
-            if not any(each.place.op == "__setitem__" and each.place.line == write.place.line for each in clash.writes):
+            if not any(each.place.op == "__setitem__" and each.place.line == write.place.line for each in fault.writes):
                 value = ast.unparse(ast.BinOp(node.target, node.op, node.value))
                 return f"write out of place: `{ast.unparse(node.target)} = {value}`"
         case Kind.UNDERSCORE_METHOD if op in ARITHMETIC | OTHERS:

@@ -1,24 +1,24 @@
-"""Decides what kind of fault a clash is, and whether a patch may settle it."""
+"""Decides what kind of fault a fault is, and whether a patch may settle it."""
 
 import dis
 
 from lightning_inplace.errors import refusal_kind
 from lightning_inplace.report import Kind
-from lightning_inplace.tracking.records import Clash, Owner, Write
+from lightning_inplace.tracking.records import Fault, Owner, Write
 
 # A copy of stale weights, or of an earlier step's tensors, would hide the error and leave the algorithm wrong.
 _FOR_THE_AUTHOR = {Kind.PARAMETER, Kind.OPTIMIZER_STEP, Kind.KEPT_GRAPH, Kind.UNCOUNTED_WRITE, Kind.LOST_WRITE}
 
 
-def kind_of(clash: Clash, write: Write | None, step: int) -> Kind:
-    save = clash.save
+def kind_of(fault: Fault, write: Write | None) -> Kind:
+    save = fault.save
     if save is None:
-        return refusal_kind(clash.refusal) or (Kind.LOST_WRITE if clash.silent else Kind.UNSEEN)
-    owner = save.memory.owner
-    if save.step < step:
+        return refusal_kind(fault.refusal) or (Kind.LOST_WRITE if fault.silent else Kind.UNSEEN)
+    owner = save.storage.owner
+    if fault.from_earlier_batch and fault.from_earlier_update:
         return Kind.KEPT_GRAPH
     if write is None:
-        return Kind.UNCOUNTED_WRITE if clash.silent else Kind.UNSEEN
+        return Kind.UNCOUNTED_WRITE if fault.silent else Kind.UNSEEN
     if owner is Owner.PARAMETER or (write.to_leaf and owner is not Owner.BATCH):
         return Kind.OPTIMIZER_STEP if write.place.in_optimizer else Kind.PARAMETER
     if not write.counted:
@@ -27,7 +27,7 @@ def kind_of(clash: Clash, write: Write | None, step: int) -> Kind:
         return Kind.SHAPE_ONLY
     if owner is not Owner.STEP:
         return Kind.BATCH if owner is Owner.BATCH else Kind.BUFFER
-    return Kind.SIBLING_VIEW if clash.beside else spelling_of(write)
+    return Kind.SIBLING_VIEW if fault.beside else spelling_of(write)
 
 
 def spelling_of(write: Write) -> Kind:
@@ -44,8 +44,23 @@ def spelling_of(write: Write) -> Kind:
     return Kind.UNDERSCORE_METHOD if op.endswith("_") else Kind.OPAQUE_CALL
 
 
-def is_patchable(clash: Clash, step: int) -> bool:
-    if clash.save is None:
-        return bool(clash.refusal) and any(write.by_argument or write.by_module_flag for write in clash.writes)
-    kinds = {kind_of(clash, write, step) for write in clash.writes or [None]}  # type: ignore[list-item, unused-ignore]
-    return not (clash.save.is_read_again or clash.save.memory.owner is Owner.PARAMETER or kinds & _FOR_THE_AUTHOR)
+def is_patchable(fault: Fault) -> bool:
+    if fault.save is None:
+        return bool(fault.refusal) and any(write.by_argument or write.by_module_flag for write in fault.writes)
+    if fault.from_earlier_update or fault.save.is_read_again or fault.save.storage.owner is Owner.PARAMETER:
+        return False
+    kinds = {kind_of(fault, write) for write in fault.writes} or {kind_of(fault, None)}
+    return not kinds & _FOR_THE_AUTHOR
+
+
+def why_not_repaired(fault: Fault) -> str:
+    """Why `fix=True` lets this fault stand. Empty if it would have been mended, had the step not failed on another."""
+    if fault.obstacle:
+        return fault.obstacle
+    if fault.save is None and not fault.refusal:
+        return "the saved tensor was not seen, so no copy of it was kept"
+    if fault.save is None:
+        return "PyTorch refuses this write, and only you can say who is meant to see it"
+    if not is_patchable(fault):
+        return "a copy would make the error vanish, and train on values that are out of date"
+    return "" if fault.had_backup or fault.possible else "the write was not seen in time to keep a copy"

@@ -1,15 +1,18 @@
 """Turns recorded places into the report's sites."""
 
-from lightning_inplace.diagnosis.construction import ClassOf, constructor_of
-from lightning_inplace.diagnosis.source import frame_at, frame_of, span_of
 from lightning_inplace.origins import is_plumbing
 from lightning_inplace.report import Frame, Site
+from lightning_inplace.source.construction import constructor_calls
+from lightning_inplace.source.syntax import frame_at, frame_of, span_of
+from lightning_inplace.tracking.naming import Names
 from lightning_inplace.tracking.places import Place
 
 
 class Sites:
-    def __init__(self, class_of: ClassOf) -> None:
-        self._class_of = class_of
+    """Makes each site once, since that reads the source."""
+
+    def __init__(self, names: Names) -> None:
+        self._names = names
         self._made: dict[object, Site] = {}
 
     def of(self, place: Place) -> Site:
@@ -24,5 +27,6 @@ class Sites:
     def _built(self, place: Place) -> Frame | None:
         """Only where it helps: a flag is set there, or the calling line does not tell a container's members apart."""
         helps = place.call.flagged_input or place.module.rpartition(".")[2].isdecimal()
-        found = constructor_of(place.module, self._class_of) if helps else None
-        return frame_at(found[0], span_of(found[1]), "__init__") if found else None
+        callers = [code.co_filename for code, _ in place.stack()]
+        calls = constructor_calls(place.module, self._names, callers) if helps else []
+        return frame_at(calls[0].file, span_of(calls[0].node), calls[0].function) if len(calls) == 1 else None

@@ -3,9 +3,11 @@
 import io
 import os
 import socket
-import time
+import uuid
+from time import monotonic, time
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -18,24 +20,30 @@ class EventFile:
 
     def __init__(self, logdir: str) -> None:
         self._filesystem, self._folder = fsspec.url_to_fs(logdir)
-        self._path = f"{self._folder}/events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}"
-        self._pending = [Event(wall_time=time.time(), file_version="brain.Event:2")]
-        self._flushed_at = time.monotonic()
+        self._name = (
+            f"events.out.tfevents.{int(time()):010d}.{socket.gethostname()}.{os.getpid()}.{uuid.uuid4().hex[:8]}"
+        )
+        self._flushes = 0
+        self._pending = [Event(wall_time=time(), file_version="brain.Event:2")]
+        self._flushed_at = monotonic()
 
     def add_summary(self, summary: Summary, global_step: int, walltime: float) -> None:
         self._pending.append(Event(summary=summary, step=global_step, wall_time=walltime))
-        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+        if monotonic() - self._flushed_at > _FLUSH_SECONDS:
             self.flush()
 
     def flush(self) -> None:
         events, self._pending = self._pending, []
-        self._flushed_at = time.monotonic()
+        self._flushed_at = monotonic()
         if not events:
             return
         records = io.BytesIO()
         for event in events:
             RecordWriter(records).write(event.SerializeToString())
         self._filesystem.makedirs(self._folder, exist_ok=True)
-        # Object stores publish a file only when it is closed, so none is kept open.
-        with self._filesystem.open(self._path, "ab") as file:
-            file.write(records.getvalue())
+        self._flushes += 1
+        if isinstance(self._filesystem, LocalFileSystem):
+            with self._filesystem.open(f"{self._folder}/{self._name}", "ab") as file:
+                file.write(records.getvalue())
+        else:  # an object cannot be appended to, and TensorBoard reads a folder's files in the order of their names
+            self._filesystem.pipe_file(f"{self._folder}/{self._name}.{self._flushes:08d}", records.getvalue())

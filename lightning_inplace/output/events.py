@@ -1,9 +1,9 @@
 """Writes a run's report and figures as TensorBoard events."""
 
 import re
-import time
 import zlib
 from collections.abc import Callable
+from time import time
 from typing import Protocol
 
 from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR, Summary
@@ -13,8 +13,8 @@ from lightning_inplace.output import tables
 from lightning_inplace.output.event_file import EventFile
 from lightning_inplace.output.message import describe
 from lightning_inplace.output.tags import ANNOUNCEMENT_TAG, PLUGIN_NAME, REPORT_TAG
-from lightning_inplace.output.text import printable
 from lightning_inplace.report import Layer, Report
+from lightning_inplace.text import printable
 
 _MOST_CHARTED_LAYERS = 16
 _CHARTED_FIGURES = ("forward_ms", "backward_ms", "saved_bytes", "output_bytes", "allocated_bytes")
@@ -55,7 +55,7 @@ class EventLog:
         for tag, text in texts.items():
             if text != self._texts.get(tag):
                 _add_bytes(summary, tag, "text", text.encode(errors="backslashreplace"))
-        writer, now = self._writer(), time.time()
+        writer, now = self._writer(), time()
         self._announce(writer, step, now)
         writer.add_summary(summary, step, now)
         writer.flush()
@@ -72,7 +72,7 @@ class EventLog:
             for figure, tag in self._charts.get(layer.name, ()):
                 if (value := getattr(layer, figure)) is not None:
                     add(tag=tag, simple_value=value)
-        writer, now = self._writer(), time.time()
+        writer, now = self._writer(), time()
         if not self._announced:
             self._announce(writer, step, now)
         writer.add_summary(summary, step, now)
@@ -106,7 +106,7 @@ def _sections(report: Report) -> dict[str, str]:
         "inplace/patches": _paragraphs("\n".join(patches), report.diff),
         "inplace/layers": "\n".join(tables.layer_table(report, _MOST_TEXT_ITEMS) if report.layers else []),
         "inplace/audit": "\n".join(tables.audit_lines(report.audit, _MOST_TEXT_ITEMS)),
-        "inplace/notes": _paragraphs(*report.notes),
+        "inplace/notes": _paragraphs(report.error, *report.unchecked, *report.notes),
     }
 
 

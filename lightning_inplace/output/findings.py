@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from lightning_inplace.output.text import fold_names
 from lightning_inplace.report import Conflict, Kind, Site
+from lightning_inplace.text import fold_names
 
 
 @dataclass
@@ -51,11 +51,13 @@ _HEADLINES: dict[str, str] = {
 
 
 def fold(conflicts: list[Conflict]) -> list[Finding]:
+    """Open faults come before repaired ones, and certain ones before those that are only possible."""
     groups: dict[tuple[object, ...], list[Conflict]] = {}
     for conflict in conflicts:
-        key = (conflict.kind, conflict.possible, conflict.silent, line_of(conflict.write), line_of(conflict.save))
+        state = conflict.repaired, conflict.possible, conflict.silent
+        key = (conflict.kind, state, line_of(conflict.write), line_of(conflict.save))
         groups.setdefault(key, []).append(conflict)
-    return [Finding(group) for group in groups.values()]
+    return sorted(map(Finding, groups.values()), key=lambda finding: (finding.first.repaired, finding.first.possible))
 
 
 def line_of(site: Site | None) -> tuple[object, ...] | None:

@@ -5,9 +5,10 @@ import textwrap
 import unicodedata
 from collections.abc import Iterable
 
-from lightning_inplace.output.findings import Finding, fold, line_of
-from lightning_inplace.output.text import fold_names, plural, printable, short_path, size
+from lightning_inplace.output.findings import Finding, fold
+from lightning_inplace.output.repeats import fold_patches
 from lightning_inplace.report import Conflict, Frame, Kind, Patch, Site
+from lightning_inplace.text import location, plural, printable, site_heading, size
 
 _WIDTH = 116
 _MARGIN = " " * 11
@@ -16,9 +17,7 @@ _MOST_IN_BRIEF = 12
 _VERBS: dict[str, str] = {Kind.SHAPE_ONLY: "reshapes it", Kind.SIBLING_VIEW: "writes next to it"}
 
 
-def error_text(
-    conflicts: list[Conflict], torch_message: str, notes: Iterable[str], safe_sites: int, offer: bool
-) -> str:
+def error_text(conflicts: list[Conflict], torch_message: str, notes: Iterable[str], safe_sites: int, offer: str) -> str:
     closing = []
     if safe_sites:
         were = "was" if safe_sites == 1 else "were"
@@ -29,9 +28,9 @@ def error_text(
     return "\n\n".join(filter(None, parts))
 
 
-def describe(conflicts: list[Conflict], offer: bool = False) -> str:
-    """A headline, then each finding with its two source lines and its advice. `offer` mentions `fix=True`."""
-    findings = sorted(fold(conflicts), key=lambda finding: finding.first.possible)
+def describe(conflicts: list[Conflict], offer: str = "") -> str:
+    """A headline, then each finding with its two source lines and its advice. `offer` is the way to ask for repair."""
+    findings = fold(conflicts)
     if len(findings) == 1:
         return "\n".join([_title(findings[0]), "", *_body(findings[0], offer)])
     lines = [f"{len(findings)} in-place faults"]
@@ -40,25 +39,17 @@ def describe(conflicts: list[Conflict], offer: bool = False) -> str:
     if rest := findings[_MOST_IN_FULL:]:
         lines += ["", f"And {len(rest)} more, which the report has in full:"]
         for finding in rest[:_MOST_IN_BRIEF]:
-            saved = f", saved {place(finding.first.save)}" if finding.first.save else ""
-            lines.append(f"  written {place(finding.first.write)}{saved}")
+            saved = f", saved {location(finding.first.save)}" if finding.first.save else ""
+            lines.append(f"  written {location(finding.first.write)}{saved}")
     return "\n".join(lines)
 
 
 def patch_text(patches: list[Patch]) -> str:
-    groups: dict[object, list[Patch]] = {}
-    for patch in patches:
-        groups.setdefault((patch.description, line_of(patch.site)), []).append(patch)
     lines = []
-    for group in groups.values():
-        site, extra = group[0].site, sum(patch.extra_bytes for patch in group)
-        lines.append(f"  patched  {_heading(site, fold_names(patch.site.module for patch in group))}")
-        lines += _labelled("", f"{group[0].description} (keeps {size(extra)} more for backward)")
+    for group in fold_patches(patches):
+        lines.append(f"  patched  {site_heading(group.first.site, group.modules)}")
+        lines += _labelled("", f"{group.first.description} (keeps {size(group.extra_bytes)} more for backward)")
     return "\n".join(lines)
-
-
-def place(where: Site | Frame) -> str:
-    return printable(f"{short_path(where.file)}:{where.line}")
 
 
 def _title(finding: Finding) -> str:
@@ -71,7 +62,7 @@ def _title(finding: Finding) -> str:
     return ("possible: " if finding.first.possible else "") + title + (f" ({', '.join(context)})" if context else "")
 
 
-def _body(finding: Finding, offer: bool) -> list[str]:
+def _body(finding: Finding, offer: str) -> list[str]:
     conflict, tensor = finding.first, finding.first.tensor
     lines = []
     if conflict.save and tensor:
@@ -85,7 +76,7 @@ def _body(finding: Finding, offer: bool) -> list[str]:
     lines += _labelled("fix", conflict.advice)
     if offer and conflict.patchable and conflict.kind != Kind.UNSEEN:
         cost = f" (keeps up to {size(finding.overwritten_bytes)} more)" if finding.overwritten_bytes else ""
-        lines += _labelled("or", f"let InplaceGuard(fix=True) patch it{cost}")
+        lines += _labelled("or", f"let {offer} patch it{cost}")
     return lines
 
 
@@ -103,18 +94,13 @@ def _write_remark(conflict: Conflict) -> str:
     return f"{verb}: version {tensor.saved_version} -> {tensor.current_version} (a version counts writes)"
 
 
-def _heading(site: Site, modules: str) -> str:
-    owner = f"{modules} ({site.module_class})" if modules and site.module_class else modules or site.module_class
-    return f"{place(site)}  {printable(owner)}".rstrip()
-
-
 def _excerpt(label: str, site: Site, modules: str, remark: str) -> list[str]:
     own, *callers = site.frames
-    lines = [f"  {label:<8} {_heading(site, modules)}", *_underlined(own, remark)]
+    lines = [f"  {label:<8} {site_heading(site, modules)}", *_underlined(own, remark)]
     for caller in callers:
-        lines += [f"    called from {place(caller)}", *_underlined(caller, "")]
+        lines += [f"    called from {location(caller)}", *_underlined(caller, "")]
     if site.built:
-        lines += [f"    built at {place(site.built)}", *_underlined(site.built, "")]
+        lines += [f"    built at {location(site.built)}", *_underlined(site.built, "")]
     return lines
 
 

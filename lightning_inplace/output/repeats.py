@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from lightning_inplace.output.findings import line_of
-from lightning_inplace.output.text import fold_names
 from lightning_inplace.report import AuditEntry, Patch
+from lightning_inplace.text import fold_names
 
 
 @dataclass
@@ -46,7 +46,7 @@ def fold_audit(audit: list[AuditEntry]) -> list[AuditGroup]:
     """The unsafe come first, then those that lower the peak most, so that a list cut short keeps what matters."""
     groups: dict[tuple[object, ...], list[AuditEntry]] = {}
     for entry in audit:
-        groups.setdefault((line_of(entry.site), entry.safe, entry.kept, entry.reason), []).append(entry)
+        groups.setdefault((line_of(entry.site), entry.safe, entry.checked, entry.kept, entry.reason), []).append(entry)
     folded = [
         AuditGroup(
             first=group[0],

@@ -2,8 +2,8 @@
 
 from lightning_inplace.output import tables
 from lightning_inplace.output.findings import Finding, fold
-from lightning_inplace.output.text import plural, printable, size
 from lightning_inplace.report import Report
+from lightning_inplace.text import plural, printable, site_heading, size
 
 _MOST_ITEMS = 5
 _MOST_LAYERS = 8
@@ -11,17 +11,16 @@ _MOST_AUDIT_ITEMS = 8
 
 
 def summarize(report: Report) -> str:
-    findings = sorted(fold(report.conflicts), key=lambda finding: finding.first.possible)
+    findings = fold(report.conflicts)
     finding_lines = [line for finding in findings[:_MOST_ITEMS] for line in _finding_lines(finding)]
     note_lines = [printable(line) for note in report.notes[:_MOST_ITEMS] for line in note.split("\n")]
-    safe = sum(entry.safe for entry in report.audit)
     sections = {
+        "Error": [printable(line) for line in report.error.splitlines()[:1]],
         "Findings": finding_lines + tables.left_out(findings, _MOST_ITEMS, "more finding"),
         "Patches": tables.patch_lines(report.patches, _MOST_ITEMS),
         f"Heaviest layers (of {len(report.layers):,}; per batch, children left out)": _layer_lines(report),
-        f"In-place audit ({safe:,} of {len(report.audit):,} safe in the steps seen)": tables.audit_lines(
-            report.audit, _MOST_AUDIT_ITEMS
-        ),
+        f"In-place audit ({_audit_share(report)})": tables.audit_lines(report.audit, _MOST_AUDIT_ITEMS),
+        "Not checked": [printable(gap) for gap in report.unchecked],
         "Notes": note_lines + tables.left_out(report.notes, _MOST_ITEMS, "more note"),
     }
     tracked = f" ({plural(report.tracked_batches, 'batch')} tracked)" if report.tracked_batches else ""
@@ -29,9 +28,16 @@ def summarize(report: Report) -> str:
     return "\n\n".join([f"In-place report: {tables.outcome(report)}{tracked}", *blocks])
 
 
+def _audit_share(report: Report) -> str:
+    if not any(entry.checked for entry in report.audit):
+        return f"{plural(len(report.audit), 'site')}, none of them checked"
+    return f"{sum(entry.safe for entry in report.audit):,} of {len(report.audit):,} safe in the steps seen"
+
+
 def _finding_lines(finding: Finding) -> list[str]:
     conflict = finding.first
     remarks = [
+        "repaired" if conflict.repaired else "",
         conflict.when,
         plural(finding.count, "time") if finding.count > 1 else "",
         "possible" if conflict.possible else "",
@@ -41,9 +47,9 @@ def _finding_lines(finding: Finding) -> list[str]:
     remark = "; ".join(filter(None, remarks))
     lines = [printable(finding.headline + (f" ({remark})" if remark else ""))]
     if conflict.save:
-        lines.append(f"  saved    {tables.place(conflict.save, finding.save_modules)}")
+        lines.append(f"  saved    {site_heading(conflict.save, finding.save_modules)}")
     unseen = "" if conflict.write_seen else "unseen; the nearest known line is "
-    lines.append(f"  written  {unseen}{tables.place(conflict.write, finding.write_modules)}")
+    lines.append(f"  written  {unseen}{site_heading(conflict.write, finding.write_modules)}")
     if conflict.advice:
         lines.append("  fix      " + printable(conflict.advice.split("\n")[0]))
     return lines

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from lightning_inplace.output.repeats import fold_audit, fold_patches
-from lightning_inplace.output.text import plural, printable, short_path, size
-from lightning_inplace.report import AuditEntry, Layer, Patch, Report, Site, Status
+from lightning_inplace.report import AuditEntry, Layer, Patch, Report, Status
+from lightning_inplace.text import plural, printable, site_heading, size
 
 ROOT_LABEL = "(root)"
 _WIDEST_NAME = 48
@@ -12,22 +12,31 @@ _WIDEST_NAME = 48
 
 def outcome(report: Report) -> str:
     """How the run stands, in one phrase."""
-    conflicts = plural(len(report.conflicts), "conflict")
+    gaps = f", with {plural(len(report.unchecked), 'gap')} in what was checked" if report.unchecked else ""
+    return _findings(report) + gaps
+
+
+def _findings(report: Report) -> str:
+    repaired = sum(conflict.repaired for conflict in report.conflicts)
+    still_open = len(report.conflicts) - repaired
+    repairs = f"repaired {plural(repaired, 'conflict')} with {plural(len(report.patches), 'patch')}"
+    if not repaired:
+        repairs = f"{plural(len(report.patches), 'earlier patch')} in force"
     if report.status == Status.FAILED:
-        return f"failed with {conflicts}"
-    if report.status == Status.REPAIRED:
-        return f"repaired {conflicts} with {plural(len(report.patches), 'patch')}"
+        cause = (
+            plural(still_open, "conflict") if still_open else report.error.partition(":")[0] or "an undiagnosed error"
+        )
+        return f"failed with {cause}" + (f", and {repairs}" if repaired else "")
     if report.status == Status.WARNED:
-        return f"{conflicts} that PyTorch lets through"
+        through = f"{plural(still_open, 'conflict')} that PyTorch lets through"
+        return f"{through} {'is' if still_open == 1 else 'are'} still open; {repairs}" if report.patches else through
+    if report.status == Status.REPAIRED:
+        return repairs
     if report.conflicts:
-        return conflicts
-    return "no conflicts found" if report.tracked_batches else "nothing tracked yet"
-
-
-def place(site: Site, modules: str) -> str:
-    """`model.py:29  layers.{0,1}.act (ReLU)`. `modules` names every module that the site stands for."""
-    owner = f"{modules} ({site.module_class})" if modules and site.module_class else modules or site.module_class
-    return printable(f"{short_path(site.file)}:{site.line}  {owner}".rstrip())
+        return plural(len(report.conflicts), "conflict")
+    if not report.tracked_batches:
+        return "nothing tracked yet"
+    return "nothing found" if report.unchecked else "no conflicts found"
 
 
 def heaviest(layers: list[Layer], most: int) -> list[Layer]:
@@ -69,7 +78,7 @@ def patch_lines(patches: list[Patch], most: int) -> list[str]:
     for group in groups[:most]:
         patch = group.first
         cost = f"keeps {size(group.extra_bytes)} more" if group.extra_bytes > 0 else "keeps no more memory"
-        lines += [place(patch.site, group.modules), f"  {printable(patch.description or patch.action)} ({cost})"]
+        lines += [site_heading(patch.site, group.modules), f"  {printable(patch.description or patch.action)} ({cost})"]
     return lines + left_out(groups, most, "more line")
 
 
@@ -80,7 +89,8 @@ def audit_lines(audit: list[AuditEntry], most: int) -> list[str]:
         entry = group.first
         fate = "kept until backward" if entry.kept else "freed at once"
         spares = f"spares {size(group.spared_bytes)} that would be {fate}" if group.spared_bytes else "spares nothing"
-        lines.append(f"{'safe' if entry.safe else 'UNSAFE':6}  {place(entry.site, group.modules)}")
+        state = "safe" if entry.safe else "UNSAFE" if entry.checked else "?"
+        lines.append(f"{state:6}  {site_heading(entry.site, group.modules)}")
         lines.append(f"{'':6}  " + printable("; ".join(filter(None, [entry.reason, spares]))))
     return lines + left_out(groups, most, "more line")
 

@@ -1,1 +1,1 @@
-"""Measures memory and time for each layer. Needs torch only."""
+"""Measures memory and time for each layer."""

@@ -1,4 +1,4 @@
-"""Measures one batch: whose turn it is at each moment, and what each module returns and keeps."""
+"""Measures one batch: which module is running at each moment, and what each returns and keeps."""
 
 import weakref
 from collections import defaultdict
@@ -9,14 +9,22 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from lightning_inplace._torch.tensors import (
+    gradient_hook_tables,
+    has_history,
+    is_dense,
+    node_of,
+    storage_bytes,
+    tensors_in,
+    viewed_bytes,
+)
 from lightning_inplace.profiling.clocks import HostClock
 from lightning_inplace.report import Layer
+from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call
-from lightning_inplace.tracking.recorder import Recorder
-from lightning_inplace.tracking.records import Memory, Owner, Save
-from lightning_inplace.tracking.tensors import has_history, is_dense, node_of, storage_bytes, tensors_in, viewed_bytes
+from lightning_inplace.tracking.records import Owner, Save, Storage
 
 Path = tuple[str, ...]
 
@@ -26,6 +34,8 @@ _MOST_MARKED_NODES = 8000
 
 @dataclass
 class _Tally:
+    """The figures of one module in one chain of callers."""
+
     calls: int = 0
     output_bytes: int = 0
     allocated_bytes: int | None = None
@@ -33,11 +43,16 @@ class _Tally:
 
 
 class BatchProfile(Observer):
-    """Backward changes hands when it reads a saved tensor, or comes to the last node of a stretch of forward code."""
+    """Attributes one batch's time and memory to modules.
 
-    def __init__(self, recorder: Recorder, clock: HostClock) -> None:
-        self._recorder, self._ledger, self._clock = recorder, recorder.ledger, clock
-        self._root = self._path = recorder.call.path
+    Each change of module gets a time stamp. In forward, that is each call and return. In backward, it is each read of a
+    saved tensor, and each arrival at the last node that a module made, which gets a hook for the purpose.
+    """
+
+    def __init__(self, ledger: Ledger, root: Path, clock: HostClock) -> None:
+        self._ledger, self._clock = ledger, clock
+        self._root = self._path = root
+        self._unseen_births: dict[Storage, int] = {}  # the outputs of compiled code, with their serial numbers
         self._first_serial = self._ledger.serial + 1
         self._tallies: defaultdict[Path, _Tally] = defaultdict(_Tally)
         self._tallies[self._root].calls = 1
@@ -47,31 +62,31 @@ class BatchProfile(Observer):
         self._last_output: weakref.ref[Tensor] | None = None
         self._marks_left = _MOST_MARKED_NODES
         self._stopped = False
-        self._turns: list[tuple[Any, Path, bool]] = []
-        self._turn(self._root)
+        self._switches: list[tuple[Any, Path, bool]] = []
+        self._switch_to(self._root)
 
     def entering(self, call: Call, args: tuple[Any, ...]) -> None:
         if self._in_backward:  # checkpointing runs it again
-            self._turn(self._paths.get(call.module.name, self._path))
+            self._switch_to(self._paths.get(call.module.name, self._path))
             return
         self._mark_last_output(call.path[:-1])
         self._paths[call.module.name] = call.path
         self._open.append((self._ledger.serial + 1, self._clock.allocated()))
-        self._turn(call.path)
+        self._switch_to(call.path)
 
     def leaving(self, call: Call, args: tuple[Any, ...], result: object) -> None:
         if self._in_backward or not self._open:
             return
-        self._turn(call.path[:-1])
+        self._switch_to(call.path[:-1])
         self._mark_last_output(call.path)
         first_serial, allocated = self._open.pop()
         tally = self._tallies[call.path]
         tally.calls += 1
         if allocated is not None:
             tally.allocated_bytes = (tally.allocated_bytes or 0) + (self._clock.allocated() or 0) - allocated
-        outputs = {self._memory_of_output(tensor, args): tensor for tensor in tensors_in(result)}
-        for memory, tensor in outputs.items():
-            if memory.born >= first_serial:
+        outputs = {self._storage_of_output(tensor, args): tensor for tensor in tensors_in(result)}
+        for storage, tensor in outputs.items():
+            if self._unseen_births.get(storage, storage.born) >= first_serial:
                 tally.output_bytes += storage_bytes(tensor)
 
     def finished(self, operation: Operation, result: object) -> None:
@@ -91,39 +106,36 @@ class BatchProfile(Observer):
             return
         sizes = self._tallies[operation.call.path].kept
         if kept is tensor:
-            self._count(sizes, save.memory, tensor)
+            self._count(sizes, save.storage, tensor)
             return
         for each in tensors_in(kept):
-            memory = self._ledger.memory_of(each, operation)
-            if save.memory.owner is not Owner.PARAMETER:
-                self._count(sizes, memory, each)
+            storage = self._ledger.storage_of(each, operation)
+            if save.storage.owner is not Owner.PARAMETER:
+                self._count(sizes, storage, each)
 
     def unpacked(self, save: Save) -> None:
         if self._in_backward:
             path = save.place.call.path
             self._reached(self._paths.get(save.place.module, path) if save.in_backward else path, None)
 
-    def backward_started(self) -> None:
+    def backward_started(self, call: Call) -> None:
         self._mark_last_output(self._path)
         self._in_backward = True
-        self._turn(self._recorder.call.path)
+        self._switch_to(call.path)
 
-    def backward_ended(self) -> None:
+    def backward_ended(self, call: Call, completed: bool) -> None:
         self._in_backward = False
-        self._turn(self._recorder.call.path)
-
-    def stop(self) -> None:
-        self._turn(self._root)
-        self._stopped = True
+        self._switch_to(call.path)
 
     def close(self) -> tuple[dict[str, Layer], Layer]:
         """The figures of each module, and of the whole batch."""
-        self.stop()
-        turns, self._turns = self._turns, []
-        times = self._clock.milliseconds([turn[0] for turn in turns])
+        self._switch_to(self._root)
+        self._stopped = True
+        switches, self._switches = self._switches, []
+        times = self._clock.milliseconds([stamp for stamp, _, _ in switches])
         spent: defaultdict[Path, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for (_, path, backward), began, ended in zip(turns, times, times[1:], strict=False):
-            spent[path][backward] += max(ended - began, 0.0)
+        for (_, path, backward), began, ended in zip(switches, times, times[1:], strict=False):
+            spent[path][1 if backward else 0] += max(ended - began, 0.0)
 
         layers: dict[str | None, Layer] = {}
         kept: defaultdict[str | None, dict[object, int]] = defaultdict(dict)
@@ -150,14 +162,14 @@ class BatchProfile(Observer):
         in_call_order = dict.fromkeys((*self._root, *self._paths))
         return {name: layers[name] for name in in_call_order if name in layers}, layers[None]
 
-    def _turn(self, path: Path) -> None:
+    def _switch_to(self, path: Path) -> None:
         self._path = path
-        if not self._stopped:
-            self._turns.append((self._clock.stamp(), path, self._in_backward))
+        if not self._stopped and (stamp := self._clock.stamp()) is not None:
+            self._switches.append((stamp, path, self._in_backward))
 
     def _reached(self, path: Path, gradients: object) -> None:
         if path != self._path and self._in_backward:
-            self._turn(path)
+            self._switch_to(path)
 
     def _mark_last_output(self, path: Path) -> None:
         tensor, self._last_output = self._last_output() if self._last_output else None, None
@@ -166,28 +178,28 @@ class BatchProfile(Observer):
             node.register_prehook(partial(self._reached, path))
 
     def _precede_tensor_hook(self, tensor: Tensor, path: Path) -> None:
-        """A tensor's hooks run before its node's, so the turn has to change among them. They run in their order."""
-        hooks: Any = tensor._backward_hooks
+        """A tensor's hooks run before its node's, so ours must be one of them, and the first."""
+        hooks = gradient_hook_tables(tensor)[0]
         users = dict(hooks)
         hooks.clear()
         tensor.register_hook(partial(self._reached, path))
         hooks.update(users)
 
-    def _memory_of_output(self, tensor: Tensor, args: tuple[Any, ...]) -> Memory:
-        memory = self._ledger.find(tensor)
-        if memory is None:
-            memory = self._ledger.memory_of(tensor)
+    def _storage_of_output(self, tensor: Tensor, args: tuple[Any, ...]) -> Storage:
+        storage = self._ledger.find(tensor)
+        if storage is None:
+            storage = self._ledger.storage_of(tensor)
             # Compiled code is not seen. Its output has a history, unless it is an argument handed back.
-            if has_history(tensor) and all(self._ledger.find(each) is not memory for each in tensors_in(args)):
-                memory.born = self._ledger.serial = self._ledger.serial + 1
-        return memory
+            if has_history(tensor) and all(self._ledger.find(each) is not storage for each in tensors_in(args)):
+                self._unseen_births[storage] = self._ledger.serial + 1
+        return storage
 
-    def _count(self, sizes: dict[object, int], memory: Memory, tensor: Tensor) -> None:
-        if memory.owner is Owner.PARAMETER:
+    def _count(self, sizes: dict[object, int], storage: Storage, tensor: Tensor) -> None:
+        if storage.owner is Owner.PARAMETER:
             return
         # The key must not be an address, which a later storage could reuse.
-        if memory.born >= self._first_serial:
-            sizes[memory] = storage_bytes(tensor)
+        if storage.born >= self._first_serial or storage in self._unseen_births:
+            sizes[storage] = storage_bytes(tensor)
         else:
             viewed = viewed_bytes(tensor)
-            sizes[memory, tensor.storage_offset() if is_dense(tensor) else 0, viewed] = viewed
+            sizes[storage, tensor.storage_offset() if is_dense(tensor) else 0, viewed] = viewed

@@ -21,7 +21,7 @@ class History:
         self._layers: defaultdict[str, deque[Layer]] = defaultdict(lambda: deque(maxlen=MOST_BATCHES))
         self._wholes: deque[Layer] = deque(maxlen=MOST_BATCHES)
         self._has_succeeded = False
-        self.latest: list[Layer] = []
+        self.latest: list[Layer] = []  # the last batch's figures
 
     def add(self, layers: dict[str, Layer], whole: Layer, failed: bool) -> None:
         """A failed batch counts only until one succeeds, and only with its forward figures."""

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import lru_cache
@@ -37,17 +38,29 @@ def _is_users_class(cls: type) -> bool:
 def slots_of(value: object) -> dict[str, Any]:
     names = getattr(type(value), "__slots__", ())
     names = [names] if isinstance(names, str) else names
-    return {name: getattr(value, name) for name in names if not name.startswith("__") and hasattr(value, name)}
+    slots = {}
+    for name in names:
+        with suppress(AttributeError):  # it is empty. The class's own `__getattr__` might raise anything.
+            slots[name] = object.__getattribute__(value, name)
+    return {name: held for name, held in slots.items() if not name.startswith("__")}
 
 
-def contents_of(value: object) -> Iterable[Any] | None:
-    """None for anything that is not a container."""
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, (tuple, *CONTAINERS)):
-        return value
+def attributes_of(value: object) -> dict[str, Any] | None:
+    """The object's own `__dict__`, read without running any of its code."""
+    try:
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return None
+
+
+def contents_of(value: Any) -> Iterable[Any] | None:
+    """None for anything that is not a container. Types are asked directly, since a proxy may raise when asked."""
+    if issubclass(type(value), dict):
+        return value.values()  # type: ignore[no-any-return]
+    if issubclass(type(value), (tuple, *CONTAINERS)):
+        return value  # type: ignore[no-any-return]
     if is_record(type(value)):  # type: ignore[arg-type, unused-ignore]
-        return [*getattr(value, "__dict__", {}).values(), *slots_of(value).values()]
+        return [*(attributes_of(value) or {}).values(), *slots_of(value).values()]
     return None
 
 

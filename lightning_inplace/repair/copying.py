@@ -1,49 +1,63 @@
-"""Finds the tensors of a batch, and makes copies that keep their aliasing."""
+"""Copies of tensors that a backward kernel cannot tell from the originals."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 
-from lightning_inplace.repair.contents import contents_of
-from lightning_inplace.tracking.tensors import copy_of, extent, is_dense, storage_of, viewed_bytes
+from lightning_inplace._torch.tensors import extent, is_dense, raw_storage, viewed_bytes, without_repeats
 
-_ALIGNMENT = 16  # the widest element
-_DEEPEST_NESTING = 8
+# Kernels check that strides are multiples of up to this many elements, as CUDA's attention does for its mask.
+_STRIDE_ALIGNMENT = 8
+_BYTE_ALIGNMENT = 16  # the widest element
 
 
-def aliased_copies(tensors: list[Tensor], share_only_if_smaller: bool = False) -> list[Tensor]:
-    """Copies of tensors on one storage, as views of one new tensor. Only the stretch that they span is copied."""
-    if len(tensors) == 1 or not all(is_dense(each) and not (each.is_conj() or each.is_neg()) for each in tensors):
+def copy_of(tensor: Tensor) -> Tensor:
+    """A detached copy whose strides keep their order and alignment. Repeated rows stay repeated."""
+    detached = tensor.detach()
+    if type(detached) is not Tensor or not is_dense(detached) or not detached.numel():
+        return detached.clone()
+    distinct = without_repeats(detached)
+    copy = torch.empty_strided(distinct.shape, _compact_strides(distinct), dtype=tensor.dtype, device=tensor.device)
+    copy.copy_(distinct)
+    return copy if distinct is detached else copy.expand(tensor.shape)
+
+
+def _compact_strides(tensor: Tensor) -> list[int]:
+    """The tensor's strides with the gaps taken out, except for the padding that keeps each of them aligned."""
+    strides, needed = list(tensor.stride()), 1
+    for dimension in sorted(range(tensor.dim()), key=strides.__getitem__):
+        if tensor.shape[dimension] > 1:
+            alignment = math.gcd(strides[dimension], _STRIDE_ALIGNMENT) if needed > 1 else 1
+            strides[dimension] = _rounded_up(needed, alignment)
+            needed = strides[dimension] * tensor.shape[dimension]
+    return strides
+
+
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies of tensors on one storage. They share one copy of the stretch that they span, if that is smaller."""
+    if len(tensors) == 1 or not all(map(_has_plain_bytes, tensors)):
         return [copy_of(tensor) for tensor in tensors]
-    start = min(int(each.storage_offset()) * each.element_size() for each in tensors) // _ALIGNMENT * _ALIGNMENT
+    start = min(int(each.storage_offset()) * each.element_size() for each in tensors)
+    start -= start % _BYTE_ALIGNMENT
     length = max(max(extent(each) * each.element_size() for each in tensors) - start, 0)
-    if share_only_if_smaller and length > sum(map(viewed_bytes, tensors)):
+    if length > sum(map(viewed_bytes, tensors)):
         return [copy_of(tensor) for tensor in tensors]
     device = tensors[0].device
-    block = torch.empty(-(-length // _ALIGNMENT) * _ALIGNMENT, dtype=torch.uint8, device=device)
-    block[:length] = torch.empty(0, dtype=torch.uint8, device=device).set_(
-        storage_of(tensors[0]), start, (length,), (1,)
-    )
-    bases = {each.dtype: block.view(each.dtype) for each in tensors}
+    stretch = torch.empty(0, dtype=torch.uint8, device=device).set_(raw_storage(tensors[0]), start, (length,), (1,))
+    block = torch.empty(_rounded_up(length, _BYTE_ALIGNMENT), dtype=torch.uint8, device=device)
+    block[:length] = stretch
     return [
-        bases[each.dtype].as_strided(each.shape, each.stride(), each.storage_offset() - start // each.element_size())
+        block.view(each.dtype).as_strided(
+            each.shape, each.stride(), each.storage_offset() - start // each.element_size()
+        )
         for each in tensors
     ]
 
 
-def tensors_of_batch(batch: object, others: dict[int, Any] | None = None) -> list[Tensor]:
-    """Also puts into `others`, by id, each thing that is neither a tensor nor a container."""
-    tensors, seen, pending = [], set(), [(batch, 0)]
-    while pending:
-        value, depth = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, Tensor):
-            tensors.append(value)
-        elif depth < _DEEPEST_NESTING and (contents := contents_of(value)) is not None:
-            pending += [(item, depth + 1) for item in contents]
-        elif others is not None:
-            others[id(value)] = value
-    return tensors
+def _has_plain_bytes(tensor: Tensor) -> bool:
+    return is_dense(tensor) and tensor.numel() > 0 and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _rounded_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

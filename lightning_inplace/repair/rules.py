@@ -3,19 +3,22 @@
 import os
 from dataclasses import dataclass, field
 
-from lightning_inplace.diagnosis.kinds import is_patchable
 from lightning_inplace.diagnosis.sites import Sites
-from lightning_inplace.diagnosis.source import is_read_on_a_branch
 from lightning_inplace.report import Action, Site
+from lightning_inplace.tracking.operations import COMPILED_CALL
 from lightning_inplace.tracking.places import Place
-from lightning_inplace.tracking.records import Clash, Owner, Write
+from lightning_inplace.tracking.records import Fault, Save
 
 EVERY_SLOT = -1
+_CHECKPOINT_OPS = ("checkpoint", "CheckpointFunction.apply")
 
 
 @dataclass(frozen=True)
 class Spot:
-    """A site, named so that it still matches when the project has moved to another folder."""
+    """A site, named so that it still matches when the project has moved to another folder.
+
+    `module` is the scope that must be intercepted to see it.
+    """
 
     module: str
     op: str
@@ -24,75 +27,55 @@ class Spot:
 
     @classmethod
     def of(cls, place: Place) -> "Spot":
-        return cls(place.module, place.op, os.path.basename(place.innermost[0].co_filename), place.line)
+        return cls(place.call.scope, place.op, os.path.basename(place.innermost[0].co_filename), place.line)
+
+    def matches(self, place: Place) -> bool:
+        """True also where the same code is reached in another way, as when checkpointing runs it again."""
+        if self.op != place.op:
+            return False
+        if place.in_stock_module:
+            return self.module == place.call.scope
+        return self.line == place.line and self.filename == os.path.basename(place.innermost[0].co_filename)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One thing to do in every step.
+    """One thing to do in every step. Its fields are the stored format, so none may be renamed.
 
-    `copy_saved` copies what `save` saved just before `write` overwrites it. Where that moment cannot be caught,
-    `slot` says which of the operation's saves to copy at once.
+    `copy_saved` backs up what `save` saved just before `write` overwrites it. Where that moment cannot be caught,
+    `slot` says which of the saving operation's saves to back up at once.
     """
 
     action: str
     write: Spot
     save: Spot | None = None
-    slot: int | None = None
-    save_is_compiled: bool = False
-    write_was_refused: bool = False
+    slot: int | None = field(default=None, compare=False)
+    save_is_compiled: bool = field(default=False, compare=False)
+    write_was_refused: bool = field(default=False, compare=False)
     site: Site = field(default_factory=lambda: Site("", 0), compare=False)
-    saved_in_place: int = field(default=0, compare=False)  # bytes that the in-place form allocated and saved
+    save_source: str = field(default="", compare=False)  # the text of the saving line
 
-    @property
-    def is_switch(self) -> bool:
-        return self.action in (Action.SWITCH_FLAG, Action.SWITCH_ARGUMENT)
-
-
-@dataclass(frozen=True)
-class Remedy:
-    """The ways to settle one clash: the switch if it passes its trial, else the copies. With neither, there is none."""
-
-    switch: Rule | None = None
-    copies: tuple[Rule, ...] = ()
-    silent: bool = False
+    def covers(self, save: Save) -> bool:
+        if save.place.op == COMPILED_CALL.name:
+            return self.save_is_compiled
+        # A checkpoint saves its inputs in place of what the patched line would have saved.
+        return self.save is not None and (save.place.op in _CHECKPOINT_OPS or self.save.matches(save.place))
 
 
-def remedies_for(clashes: list[Clash], all_writes: list[Write], sites: Sites, step: int) -> list[Remedy]:
-    culprits = {write.place.key for clash in clashes for write in clash.writes}
-    # One flag rules every call of its module, and harmless calls are to stay in place.
-    shared = {write.place.module for write in all_writes if write.place.key not in culprits}
-    # A possible clash is patched only if its operation and write are sure to clash elsewhere. Else a retry will tell.
-    certain = {_likeness(clash) for clash in clashes if not clash.possible}
-    remedies = (
-        _remedy(clash, shared, sites) if is_patchable(clash, step) else Remedy(silent=clash.silent)
-        for clash in clashes
-        if _likeness(clash) in certain
-    )
-    return list(dict.fromkeys(remedies))
-
-
-def _likeness(clash: Clash) -> tuple[object, ...]:
-    place = clash.writes[0].place if clash.writes else clash.nearest
-    return clash.save and clash.save.place.op, place.innermost[0].co_filename, place.line, place.op
-
-
-def _remedy(clash: Clash, shared: set[str], sites: Sites) -> Remedy:
+def rule_for(fault: Fault, sites: Sites, copy_at_once: bool = False) -> Rule:
     """Only the first write matters: once the saved tensor is out of its way, it is out of the later ones' too."""
-    save, write = clash.save, next(iter(clash.writes), None)
-    place = write.place if write else clash.nearest
+    save, write = fault.save, next(iter(fault.writes), None)
+    place = write.place if write else fault.nearest
     spot, site = Spot.of(place), sites.of(place)
     if save is None:
-        action = Action.SWITCH_FLAG if write and write.by_module_flag else Action.SWITCH_ARGUMENT
-        return Remedy(Rule(action.value, spot, write_was_refused=True, site=site))
-    switch = None
-    may_switch = place.module not in shared and save.memory.owner is Owner.STEP and not clash.silent
-    if write and write.by_module_flag and may_switch and not is_read_on_a_branch(place.innermost):
-        switch = Rule(Action.SWITCH_FLAG.value, spot, site=site, saved_in_place=write.fresh_saved_bytes)
-    slot = save.slot if write is None or place is save.place or place.compiled else None
-    if clash.silent:  # slots shift when a layer is frozen, and here no error would show that the patch had missed
-        slot = EVERY_SLOT
-    copies = [Rule(Action.COPY_SAVED.value, spot, Spot.of(save.place), slot, save.place.compiled, site=site)]
-    if save.memory.owner is Owner.BATCH:
-        copies.append(Rule(Action.COPY_BATCH.value, spot, site=site))
-    return Remedy(switch, tuple(copies), clash.silent)
+        return Rule(Action.SWITCH_ARGUMENT.value, spot, write_was_refused=True, site=site)
+    write_is_hidden = write is None or place is save.place or place.compiled
+    return Rule(
+        Action.COPY_SAVED.value,
+        spot,
+        Spot.of(save.place),
+        slot=save.slot if copy_at_once or write_is_hidden else None,
+        save_is_compiled=save.place.compiled,
+        site=site,
+        save_source=sites.of(save.place).frames[0].source,
+    )

@@ -1,1 +1,1 @@
-"""Sees saves and writes, and records them. Needs torch only."""
+"""Sees saves and writes, and records them. It knows no framework, and changes nothing by itself."""

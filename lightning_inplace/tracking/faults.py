@@ -1,128 +1,135 @@
-"""Turns a failed check, or an error of PyTorch's, into the full list of clashes."""
+"""Describes faults from the records. It returns what it finds, and raises nothing."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any
 
-from torch import Tensor
-
-from lightning_inplace.errors import STANDARD_SENTENCE, InplaceError, refusal_kind
-from lightning_inplace.tracking.ledger import current_fingerprint, describe_write
+from lightning_inplace._torch.tensors import base_of, storage_bytes, version_of, viewed_bytes
+from lightning_inplace.tracking.checksums import checksum, has_changed
+from lightning_inplace.tracking.ledger import Ledger, describe_write
 from lightning_inplace.tracking.operations import Operation
-from lightning_inplace.tracking.reach import Reader, readers
-from lightning_inplace.tracking.records import Clash, Save
-from lightning_inplace.tracking.tensors import is_dense, storage_bytes, viewed_bytes
-
-if TYPE_CHECKING:
-    from lightning_inplace.tracking.recorder import Recorder
-
-Explain = Callable[[list[Clash], str], Exception]
+from lightning_inplace.tracking.reach import BackwardPass, Reader, leaves_behind, readers
+from lightning_inplace.tracking.records import Fault, Owner, Save, Storage
 
 
-class Faults:
-    """`explain` makes the exception for a failure. `notice` is told of what PyTorch lets through."""
+def take_checksums(storage: Storage, check_silent: bool) -> None:
+    """Notes the values of the saves on a storage that is about to be at risk. Each save is read once at most.
 
-    def __init__(self, recorder: "Recorder", explain: Explain, notice: Callable[[Clash], None]) -> None:
-        self._recorder = recorder
-        self._explain = explain
-        self._notice = notice
-        self.check_silent = False
-        # Ranks that wait for this one's gradients would hang if its backward stopped halfway.
-        self.finish_backward = False
-        self._postponed: Exception | None = None
-
-    def stale(self, save: Save, tensor: Tensor) -> Tensor:
-        """Backward has come to an overwritten tensor."""
-        error = self._postponed or self._error(lambda: self._reached(save), _standard_message(save, tensor))
-        if not (self.finish_backward and self._recorder.passes and is_dense(tensor)):
-            raise error
-        self._postponed = error
-        return tensor.new_zeros(save.shape)  # zeros are safe as indexes, and the gradients are thrown away
-
-    def raise_postponed(self) -> None:
-        error, self._postponed = self._postponed, None
-        if error is not None:
-            raise error
-
-    def check_ahead(self) -> None:
-        """Raises now if the backward pass that is starting is sure to fail."""
-        clashes = self._reached(None)
-        for clash in clashes:
-            # CopySlices skips what it wraps if no gradient arrives.
-            sure = not (clash.possible or clash.needed_by.endswith("CopySlices"))
-            if sure and clash.save and (tensor := clash.save.held()) is not None:
-                raise self._error(lambda: clashes, _standard_message(clash.save, tensor))
-
-    def compare_values(self, save: Save, tensor: Tensor) -> None:
-        try:
-            if self.check_silent and current_fingerprint(save) not in (None, save.fingerprint):
-                clash = self._clash(save, tensor, Reader("", certain=True))
-                clash.silent, clash.writes = True, save.later_writes()
-                self._notice(clash)
-        except Exception:
-            self._recorder.stumbled()
-
-    def explain_error(self, error: RuntimeError, operation: Operation) -> Exception:
-        """The error to raise in place of one that an operation or a backward pass raised."""
-        message = str(error)
-        if isinstance(error, InplaceError) or self._recorder.partial:
-            return error
-        if STANDARD_SENTENCE in message:
-            return self._error(lambda: self._unhooked(operation), message)
-        if refusal_kind(message):
-            return self._error(lambda: [self._refused(operation, message)], message)
-        return error
-
-    def _error(self, clashes: Callable[[], list[Clash]], message: str) -> Exception:
-        try:
-            if not self._recorder.partial:
-                return self._explain(clashes(), message)
-        except Exception:
-            self._recorder.stumbled()
-        return RuntimeError(message)
-
-    def _reached(self, failed: Save | None) -> list[Clash]:
-        live = {
-            save: tensor for save in self._recorder.ledger.saves.newest_first() if (tensor := save.held()) is not None
-        }
-        stale = [save for save, tensor in reversed(live.items()) if tensor._version != save.version]
-        found = readers(self._recorder.passes, stale)
-        if failed is not None and failed.tensor is not None:
-            found[failed] = Reader(found[failed].name if failed in found else "", certain=True)
-        return [self._clash(save, live[save], found[save]) for save in stale if save in found]
-
-    def _unhooked(self, operation: Operation) -> list[Clash]:
-        """PyTorch's own check has failed, on a tensor that we only watched or never saw."""
-        clashes = self._reached(None)
-        watched = [clash for clash in clashes if clash.save and clash.save.watched]
-        if not watched:
-            return [*clashes, Clash(None, [], operation.place)]
-        watched[-1].possible = False  # backward runs from the newest node
-        return clashes
-
-    def _clash(self, save: Save, tensor: Tensor, reader: Reader) -> Clash:
-        intact = save.fingerprint is not None and save.fingerprint == current_fingerprint(save)
-        return Clash(
-            save,
-            [write for write in save.later_writes() if write.counted],
-            nearest=save.memory.exposure or save.place,
-            possible=not reader.certain,
-            beside=intact and viewed_bytes(tensor) < storage_bytes(tensor),
-            current_version=tensor._version if save.held() is not None else save.version,
-            nbytes=viewed_bytes(tensor),
-            needed_by=reader.name,
-        )
-
-    def _refused(self, operation: Operation, message: str) -> Clash:
-        if "has been modified inplace" in message:  # a view's base was written earlier, and now the view is used
-            memories = [self._recorder.ledger.find(tensor) for tensor in operation.tensors if tensor._is_view()]
-            writes = [memory.last_write for memory in memories if memory and memory.last_write][:1]
-        else:
-            writes = [describe_write(operation, tensor) for tensor in (operation.targets or operation.tensors)[:1]]
-        return Clash(None, writes, operation.place, refusal=message)
+    Without `check_silent`, only saves of a part of the storage are noted, to tell a write beside them from one to them.
+    """
+    for save in storage.live_saves():
+        if save.is_checksummed:
+            break
+        save.is_checksummed = True
+        if not save.is_unused and (check_silent or is_part_of_storage(save)):
+            take_checksum(save)
 
 
-def _standard_message(save: Save, tensor: Tensor) -> str:
-    return (
-        f"{STANDARD_SENTENCE}: [{tensor.type()} {list(save.shape)}] is at version {tensor._version}; "
-        f"expected version {save.version} instead."
+def take_checksum(save: Save) -> None:
+    if save.checksum is None and (values := save.values()) is not None:
+        save.checksum = checksum(values)
+
+
+def is_part_of_storage(save: Save) -> bool:
+    tensor = save.held()
+    return tensor is not None and viewed_bytes(tensor) < storage_bytes(tensor)
+
+
+def values_have_changed(save: Save) -> bool | None:
+    """None if that cannot be told."""
+    values = None if save.checksum is None else save.values()
+    return None if save.checksum is None or values is None else has_changed(save.checksum, values)
+
+
+def overwritten_fault(ledger: Ledger, save: Save, reader: Reader, backward: BackwardPass | None) -> Fault:
+    """For a save that fails the version check."""
+    writes = [write for write in save.later_writes() if write.counted]
+    fault = _fault_of(ledger, save, reader.node, backward)
+    fault.writes, fault.possible, fault.needed_by = writes, not reader.certain, reader.name
+    fault.beside = is_part_of_storage(save) and values_have_changed(save) is False
+    if (tensor := save.held()) is not None:
+        fault.current_version = version_of(tensor)
+    else:
+        fault.current_version = max((write.version for write in writes), default=save.version + 1)
+    return fault
+
+
+def silent_fault(ledger: Ledger, save: Save, node: Any, backward: BackwardPass | None) -> Fault:
+    """For a save whose values have changed, with no check to catch it."""
+    fault = _fault_of(ledger, save, node, backward)
+    fault.silent = True
+    return fault
+
+
+def faults_in_reach(ledger: Ledger, passes: Sequence[BackwardPass]) -> list[Fault]:
+    """The stale saves that a backward pass has just failed on, or would have come to."""
+    stale = [save for save in ledger.saves.newest_first() if save.is_stale()][::-1]
+    found = readers(passes, stale)
+    failed = passes[-1].failed_save if passes else None
+    if failed is not None:
+        found[failed] = Reader(found[failed].node if failed in found else None, certain=True)
+        stale += [] if failed in stale else [failed]
+    return [overwritten_fault(ledger, save, found[save], passes[-1]) for save in stale if save in found]
+
+
+def faults_behind_error(ledger: Ledger, passes: Sequence[BackwardPass], operation: Operation) -> list[Fault]:
+    """All that is known of a failed version check, whether ours made it or PyTorch's."""
+    faults = faults_in_reach(ledger, passes)
+    if passes and passes[-1].failed_save is not None:
+        return faults
+    # PyTorch's own check has failed, so the tensor is one that we only watched or never saw.
+    watched = [fault for fault in faults if fault.save and fault.save.watched]
+    if not watched:
+        return [*faults, Fault(None, [], operation.place)]
+    watched[-1].possible = False  # backward runs from the newest node
+    return faults
+
+
+def refused_fault(ledger: Ledger, operation: Operation, message: str) -> Fault:
+    """For a call that PyTorch has refused because of a write."""
+    if "has been modified inplace" in message:  # a view's base was written earlier, and now the view is used
+        storages = [ledger.find(tensor) for tensor in operation.tensors if base_of(tensor) is not tensor]
+        writes = [storage.last_write for storage in storages if storage and storage.last_write][:1]
+    else:
+        writes = [describe_write(operation, tensor) for tensor in (operation.targets or operation.tensors)[:1]]
+    return Fault(None, writes, operation.place, refusal=message)
+
+
+def _fault_of(ledger: Ledger, save: Save, node: Any, backward: BackwardPass | None) -> Fault:
+    values = save.values()
+    if values is None and save.backup is not None:
+        values = save.backup.read()
+    return Fault(
+        save.without_tensors(),
+        save.later_writes(),
+        nearest=save.storage.exposure or save.place,
+        had_backup=save.backup is not None,
+        from_earlier_batch=save.serial <= ledger.batch_start,
+        from_earlier_update=_is_from_earlier_update(ledger, save, node, backward),
+        current_version=save.version,
+        nbytes=0 if values is None else viewed_bytes(values),
     )
+
+
+def _is_from_earlier_update(ledger: Ledger, save: Save, node: Any, backward: BackwardPass | None) -> bool:
+    """True if an earlier update has used the save already, or has changed the weights that its node leads back to.
+
+    That some optimizer has stepped is not enough: a generator's activations rightly outlive its discriminator's step.
+    """
+    stepped, is_older = ledger.optimizers_stepped_after(save.serial), save.serial <= ledger.batch_start
+    if not (stepped or is_older):
+        return False
+    if node is None or save.storage.owner is Owner.PARAMETER or 0 < save.first_read <= ledger.update_start:
+        return is_older
+    weights = {id(weight) for optimizer in stepped for group in optimizer.param_groups for weight in group["params"]}
+    known = {} if backward is None else backward.unstepped_nodes
+    key = frozenset(map(id, stepped))
+    visited = known.pop(key, set())
+    for leaf in leaves_behind(node, visited):
+        storage = ledger.find(leaf)
+        last_write = storage.last_write if storage else None
+        # Sharding rewrites the weights in every pass, with no change to their values.
+        was_written = last_write is not None and last_write.serial > save.serial and not last_write.place.in_sharding
+        if id(leaf) in weights or was_written:
+            return True
+    known[key] = visited
+    return False

@@ -7,21 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_inplace._torch.tensors import node_of, viewed_bytes
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call
-from lightning_inplace.tracking.records import InplaceUse, Memory, Save, Write
-from lightning_inplace.tracking.tensors import node_of, viewed_bytes
+from lightning_inplace.tracking.records import InplaceUse, Save, Storage, Write
 
 # In place these keep their result, which the next layer often keeps too. Out of place they keep their input.
 KEEP_INPUT_OUT_OF_PLACE = frozenset({"leaky_relu", "elu", "celu", "selu", "rrelu"})
 
 
 class InplaceUses(Observer):
+    """What each in-place site overwrites, whether that was saved, and how much memory it spares."""
+
     def __init__(self) -> None:
         self.uses: dict[object, InplaceUse] = {}
         self._last_output: tuple[weakref.ref[Tensor], type | None] | None = None
         self._producer = ""
+        self._untested: list[InplaceUse] = []
+        self.saw_backward = False
         self._awaiting_saver: tuple[Write, InplaceUse] | None = None
 
     def begin_batch(self) -> None:
@@ -33,13 +37,13 @@ class InplaceUses(Observer):
         if type(result) is Tensor and not (self._last_output and self._last_output[0]() is result):
             self._last_output = weakref.ref(result), call.module.cls
 
-    def writing(self, operation: Operation, tensor: Tensor, memory: Memory) -> None:
+    def writing(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
         if torch.is_grad_enabled() and tensor.requires_grad and operation.place.key not in self.uses:
             self._producer = self._producer_of(tensor)
 
-    def wrote(self, operation: Operation, write: Write, tensor: Tensor, memory: Memory) -> None:
+    def wrote(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> None:
         producer, self._producer = self._producer, ""
-        was_saved = any(save.serial < write.serial for save in memory.live_saves())
+        was_saved = any(save.serial < write.serial for save in storage.live_saves())
         if not (was_saved or (tensor.requires_grad and torch.is_grad_enabled() and not write.to_leaf)):
             return
         use = self.uses.get(write.place.key)
@@ -47,7 +51,9 @@ class InplaceUses(Observer):
             if write.place.in_sharding or write.place.in_optimizer:
                 return
             use = self.uses[write.place.key] = InplaceUse(write, producer)
-        use.was_saved |= was_saved
+        if was_saved and not use.was_saved:
+            use.was_saved = True
+            self._untested.append(use)
         use.copies_input |= any(_is_copy_of_input(save, operation, tensor) for save in operation.saves)
         if not (write.shape_only or use.copies_input):
             use.batch_bytes += viewed_bytes(tensor)
@@ -56,8 +62,13 @@ class InplaceUses(Observer):
             self._awaiting_saver = write, use
 
     def saved(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
-        if self._awaiting_saver and save.memory.last_write is self._awaiting_saver[0]:
+        if self._awaiting_saver and save.storage.last_write is self._awaiting_saver[0]:
             self._awaiting_saver[1].kept = True
+
+    def backward_ended(self, call: Call, completed: bool) -> None:
+        self.saw_backward = True
+        while completed and self._untested:
+            self._untested.pop().was_tested = True
 
     def _producer_of(self, tensor: Tensor) -> str:
         node = node_of(tensor)
@@ -68,5 +79,5 @@ class InplaceUses(Observer):
 
 def _is_copy_of_input(save: Save, operation: Operation, target: Tensor) -> bool:
     """Some in-place operations clone their input for backward. A random mask only looks like such a clone."""
-    made_here = save.memory.born == operation.serial and not save.is_result
+    made_here = save.storage.born == operation.serial and not save.is_result
     return made_here and save.shape == target.shape and not re.search("dropout|rrelu", operation.op.name)

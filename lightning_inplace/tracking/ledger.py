@@ -1,99 +1,132 @@
 """The history of every storage in sight, held no longer than the storage itself."""
 
 import weakref
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lightning_inplace.tracking.operations import Operation
-from lightning_inplace.tracking.records import LiveSaves, Memory, Owner, Save, Write
-from lightning_inplace.tracking.tensors import (
+from lightning_inplace._torch.tensors import (
     PLAIN_TYPES,
-    fingerprint,
+    base_of,
+    is_dense,
     is_parameter,
+    raw_storage,
     shape_of,
-    storage_bytes,
-    storage_of,
     tensors_in,
+    version_of,
 )
+from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.records import LiveSaves, Owner, Save, Storage, Write
 
 
 class Ledger:
+    """The records of one run: each storage with its saves and writes, and where batches and updates begin.
+
+    Time is told by serial numbers. Each operation that is seen, and each optimizer step, takes the next one.
+    """
+
     def __init__(self) -> None:
         self.saves = LiveSaves()
-        self.serial = 0  # counts operations
-        self.step = 0
-        self._memories: dict[int, Memory] = {}
-        memories = self._memories
-        self._forget = lambda memory: memories.pop(memory.key, None)
+        self.serial = 0
+        self.batch_start = 0  # the last serial number before the current batch
+        self.update_start = 0  # the same for the current update, which may take several batches
+        self._optimizer_steps: dict[int, tuple[weakref.ref[torch.optim.Optimizer], int]] = {}
+        self._storages: dict[int, Storage] = {}
+        self._batch_addresses: list[range] = []
 
-    def find(self, tensor: Tensor) -> Memory | None:
-        return self._memories.get(id(storage_of(tensor)))
+    def next_serial(self) -> int:
+        self.serial = serial = self.serial + 1
+        return serial
 
-    def memory_of(self, tensor: Tensor, operation: Operation | None = None) -> Memory:
+    def has_live_saves(self) -> bool:
+        return self.saves.drop_dead_tail()
+
+    def find(self, tensor: Tensor) -> Storage | None:
+        return self._storages.get(id(raw_storage(tensor)))
+
+    def storage_of(self, tensor: Tensor, operation: Operation | None = None) -> Storage:
         """A storage first met in an operation, and not among its arguments, was made by it."""
-        storage = storage_of(tensor)
-        key = id(storage)
-        memory = self._memories.get(key)
-        if memory is None:
-            memory = self._memories[key] = Memory(storage, self._forget)
-            memory.key = key
-            if operation is not None:
-                for argument in operation.tensors:
-                    if storage_of(argument) is storage:
-                        break
-                else:
-                    memory.born = operation.serial
-                    return memory
-            if is_parameter(tensor):
-                memory.owner = Owner.PARAMETER
-        return memory
+        untyped = raw_storage(tensor)
+        key = id(untyped)
+        storage = self._storages.get(key)
+        if storage is None:
+            # The callback is not written in Python, because Ctrl-C is lost if it arrives inside one.
+            storage = self._storages[key] = Storage(untyped, partial(self._storages.pop, key))
+            if self._batch_addresses and self._is_in_batch_array(tensor):
+                storage.owner = Owner.BATCH
+            elif operation is not None and all(raw_storage(each) is not untyped for each in operation.tensors):
+                storage.born = operation.serial
+            elif is_parameter(tensor):
+                storage.owner = Owner.PARAMETER
+        return storage
 
     def label(self, tensor: Tensor, owner: Owner, name: str = "") -> None:
         if type(tensor) in PLAIN_TYPES or not torch.nn.parameter.is_lazy(tensor):
-            memory = self.memory_of(tensor)
-            memory.owner, memory.label = owner, name
+            storage = self.storage_of(tensor)
+            storage.owner, storage.label = owner, name
+
+    def label_batch(self, tensors: list[Tensor], array_addresses: list[range]) -> None:
+        """Each `torch.from_numpy` makes a new storage, so the batch's NumPy arrays are known by their addresses."""
+        self._batch_addresses = array_addresses
+        for tensor in tensors:
+            self.label(tensor, Owner.BATCH)
 
     def add_outputs(self, operation: Operation, result: object) -> None:
         for tensor in (result,) if isinstance(result, Tensor) else tensors_in(result, depth=2):
-            memory = self.memory_of(tensor, operation)
-            if memory.born == operation.serial:
-                memory.is_output = True
+            storage = self.storage_of(tensor, operation)
+            if storage.born == operation.serial:
+                storage.is_output = True
 
     def add_save(self, operation: Operation, tensor: Tensor) -> Save:
-        memory = self.memory_of(tensor, operation)
-        save = Save(memory, operation.place, tensor._version, self.serial, self.step, len(operation.saves))
+        storage = self.storage_of(tensor, operation)
+        save = Save(storage, operation.place, version_of(tensor), self.serial, len(operation.saves))
         save.shape, save.dtype = shape_of(tensor), tensor.dtype
+        if operation.targets and operation.version_before(tensor) not in (None, save.version):
+            save.is_result = True
+        if operation.statistics and any(tensor is each for each in operation.statistics):
+            save.is_unused = True
+        if operation.in_backward:
+            save.in_backward = True
         operation.saves.append(save)
         reference = weakref.ref(save)
-        if memory.saves is None:
-            memory.saves = LiveSaves((reference,))
-        else:
-            memory.saves.add(reference)
+        if storage.saves is None:
+            storage.saves = LiveSaves()
+        storage.saves.add(reference)
         self.saves.add(reference)
         return save
 
-    def add_write(self, operation: Operation, tensor: Tensor, memory: Memory, counted: bool) -> Write:
+    def add_write(self, operation: Operation, tensor: Tensor, storage: Storage, counted: bool) -> Write:
         write = describe_write(operation, tensor)
-        write.serial, write.version, write.counted = self.serial, tensor._version, counted
-        write.fresh_saved_bytes = fresh_saved_bytes(operation)
-        memory.last_write = write
-        if not memory.saves:
-            memory.writes = None
+        write.serial, write.version, write.counted = self.serial, version_of(tensor), counted
+        storage.last_write = write
+        if not storage.saves:
+            storage.saves = storage.writes = None
             return write
-        if memory.writes is None:
-            memory.writes = {}
-        memory.writes[write.place.key] = write
-        for save in memory.live_saves():
+        if storage.writes is None:
+            storage.writes = {}
+        storage.writes[write.place.key] = write
+        for save in storage.live_saves():
             if save.first_write is not None:
                 break
             if (write.serial, write.version) > (save.serial, save.version):
                 save.first_write = write
         return write
 
+    def add_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        alive = {key: step for key, step in self._optimizer_steps.items() if step[0]() is not None}
+        self._optimizer_steps = alive | {id(optimizer): (weakref.ref(optimizer), self.next_serial())}
+
+    def optimizers_stepped_after(self, serial: int) -> list[torch.optim.Optimizer]:
+        stepped = (reference() for reference, last_step in self._optimizer_steps.values() if last_step > serial)
+        return [optimizer for optimizer in stepped if optimizer is not None]
+
+    def _is_in_batch_array(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and is_dense(tensor) and any(tensor.data_ptr() in each for each in self._batch_addresses)
+
 
 def describe_write(operation: Operation, tensor: Tensor) -> Write:
-    base = tensor if tensor._base is None else tensor._base
+    base = base_of(tensor)
     return Write(
         operation.place,
         shape_only=operation.op.shape_only,
@@ -102,33 +135,5 @@ def describe_write(operation: Operation, tensor: Tensor) -> Write:
         by_out=operation.kwargs.get("out") is not None,
         to_leaf=base.is_leaf and base.requires_grad,
         outside_graph=tensor.requires_grad and not torch.is_grad_enabled(),
+        on_cpu=tensor.is_cpu,
     )
-
-
-def fresh_saved_bytes(operation: Operation) -> int:
-    """What the operation allocated only in order to save it."""
-    made = {save.memory: save.tensor for save in operation.saves if save.memory.born == operation.serial}
-    return sum(storage_bytes(tensor) for memory, tensor in made.items() if tensor is not None and not memory.is_output)
-
-
-def current_fingerprint(save: Save) -> int | None:
-    """The checksum of what backward would read now."""
-    tensor, storage = save.held(), save.memory()
-    if tensor is None and save.geometry and storage is not None:
-        offset, shape, strides = save.geometry
-        if not storage.nbytes():  # set_ would grow a storage that its owner has freed
-            return None
-        with torch._C._DisableTorchDispatch():  # type: ignore[attr-defined, unused-ignore]
-            tensor = torch.empty(0, dtype=save.dtype, device=storage.device).set_(storage, offset, shape, strides)
-    return None if tensor is None else fingerprint(tensor)
-
-
-def take_fingerprints(memory: Memory) -> None:
-    """Notes the values of the saves on a storage that is about to be at risk. Each save is read once at most."""
-    for save in memory.live_saves():
-        if save.disturbed:
-            break
-        save.disturbed = True
-        # Normalisation layers save their running statistics, and do not read them while training.
-        if not (save.place.op in ("batch_norm", "instance_norm") and memory.owner is Owner.BUFFER):
-            save.fingerprint = current_fingerprint(save)

@@ -3,41 +3,55 @@
 import dis
 import sys
 import weakref
-from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
+from types import CodeType
 
 from torch import Tensor, UntypedStorage
 
-from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace._torch.tensors import PLAIN_TYPES
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
-from lightning_inplace.tracking.records import Clash, Memory, Write
-from lightning_inplace.tracking.tensors import PLAIN_TYPES
+from lightning_inplace.tracking.records import Fault, Storage, Write
 
 _LONGEST_CALL = 16  # bytes from a call instruction, over its caches, to the next one
+_instruction_of = attrgetter("f_code", "f_lasti")
 
 
 class LostWrites(Observer):
-    """Only the latest write is watched: once another operation has run, the value may have been used."""
+    """Notes where the storage of the latest write is freed. Once another operation has run, the value may be in use."""
 
-    def __init__(self, ledger: Ledger, notice: Callable[[Clash], None]) -> None:
-        self._ledger = ledger
-        self._notice = notice
+    def __init__(self) -> None:
         self._watch: object = None
+        self._deaths: list[tuple[Write, tuple[CodeType, int]]] = []
+        self._faults: list[Fault] = []
 
-    def wrote(self, operation: Operation, write: Write, tensor: Tensor, memory: Memory) -> None:
-        storage = memory()
-        if not (memory.born and operation.targets) or write.by_out or write.shape_only:
+    def wrote(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> None:
+        self._judge_deaths()
+        untyped = storage()
+        if not (storage.born and operation.targets) or write.by_out or write.shape_only:
             return
         # A storage that borrows its memory, or shares it, can die while the written values live on.
-        if type(tensor) in PLAIN_TYPES and isinstance(storage, UntypedStorage) and storage.resizable():
-            self._watch = weakref.ref(storage, partial(self._died, write))
+        if type(tensor) in PLAIN_TYPES and isinstance(untyped, UntypedStorage) and untyped.resizable():
+            # Ctrl-C is lost if it arrives inside a callback that is written in Python. So this one is a lazy chain of
+            # built-ins: when it is called, it notes the instruction that is running.
+            instructions = map(_instruction_of, map(sys._getframe, [0]))
+            note_death = map(self._deaths.append, zip([write], instructions, strict=True))
+            self._watch = weakref.ref(untyped, partial(next, note_death))
 
-    def _died(self, write: Write, _: object) -> None:
-        if self._ledger.serial != write.serial:
-            return
-        frame, (code, offset) = sys._getframe(1), write.place.innermost
-        if frame.f_code is code and 0 <= frame.f_lasti - offset <= _LONGEST_CALL:
-            instruction = dis.opname[code.co_code[frame.f_lasti]]
-            if instruction == "POP_TOP" or (frame.f_lasti == offset and instruction.startswith("STORE_S")):
-                self._notice(Clash(None, [write], write.place, silent=True))
+    def starting(self, operation: Operation) -> None:
+        self._watch = None
+
+    def take_faults(self) -> list[Fault]:
+        self._judge_deaths()
+        faults, self._faults = self._faults, []
+        return faults
+
+    def _judge_deaths(self) -> None:
+        while self._deaths:
+            write, (running_code, running_offset) = self._deaths.pop()
+            code, offset = write.place.innermost
+            if running_code is code and 0 <= running_offset - offset <= _LONGEST_CALL:
+                instruction = dis.opname[code.co_code[running_offset]]
+                if instruction == "POP_TOP" or (running_offset == offset and instruction.startswith("STORE_S")):
+                    self._faults.append(Fault(None, [write], write.place, silent=True))

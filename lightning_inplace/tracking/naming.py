@@ -5,63 +5,121 @@ import weakref
 import torch
 from torch.nn import Module
 
+from lightning_inplace._torch.modules import (
+    is_replica,
+    own_buffers,
+    own_children,
+    own_parameters,
+    parents_of,
+    unwrapped,
+)
+from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.places import ModuleInfo
 from lightning_inplace.tracking.records import Owner
 
+# A search for a module's parents reads the whole heap, and a loop may build a new module in every step.
+_MOST_SEARCHES = 40
+
 
 class Names:
-    """With no model given, each module that is called outside any known one becomes a root, named by its class."""
+    """The paths of the modules in a run.
+
+    The model that the user gave is the root named "". Any other top-level model is named by its class, so its layers
+    are `Critic.head`, or `Critic#2.head` in a second one. Modules are held weakly.
+    """
 
     def __init__(self, ledger: Ledger, model: Module | None) -> None:
         self._ledger = ledger
-        self._model = model
         # Keyed by id, because some modules, such as metrics, redefine equality.
         self._known: dict[int, tuple[weakref.ref[Module], ModuleInfo]] = {}
-        self._by_name: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
-        self._roots: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
-        if model is not None:
-            self._roots[""] = model
+        self._by_name: dict[str, weakref.ref[Module]] = {}
+        self._roots: list[str] = []
+        self._searches_left = _MOST_SEARCHES
+        self._model = None if model is None else unwrapped(model)
+        if self._model is not None:
+            self._add_root(self._model, "")
 
     def refresh(self, label: bool = True) -> None:
-        for name, root in list(self._roots.items()):
+        """Takes in modules that were added since, and with `label`, the storages that parameters have moved to."""
+        self._roots = [name for name in self._roots if self.module(name) is not None]
+        self._known = {key: known for key, known in self._known.items() if known[0]() is not None}
+        for name, root in self.roots().items():
             self._add_tree(root, name, label)
 
+    def knows(self, module: Module) -> bool:
+        """True for DataParallel's replicas too."""
+        return self._lookup(module) is not None or is_replica(module)
+
     def info(self, module: Module, outermost: bool) -> ModuleInfo | None:
-        known = self._known.get(id(module))
-        if known is not None and known[0]() is module:
-            return known[1]
-        if self._model is not None or not outermost:
+        """None for a module that gets no name, such as a wrapper, or one that a `forward` builds and drops."""
+        info = self._lookup(module)
+        if info is not None or not outermost or unwrapped(module) is not module:
+            return info
+        root = self._top_ancestor(module)
+        # Beside a model that the user has named, a lone loss function is not worth a name.
+        if self._model is not None and not (own_children(root) or own_parameters(root)):
             return None
-        name, number = type(module).__name__, 1
-        while name in self._roots:
+        name, number = type(root).__name__, 1
+        while self.module(name) is not None:
             number += 1
-            name = f"{type(module).__name__}#{number}"
-        self._roots[name] = module
-        with torch._C.DisableTorchFunction():
-            self._add_tree(module, name, label=True)
-        return self._known[id(module)][1]
+            name = f"{type(root).__name__}#{number}"
+        self._add_root(root, name)
+        return self._lookup(module)
 
     def module(self, name: str) -> Module | None:
-        return self._by_name.get(name)
+        reference = self._by_name.get(name)
+        return reference() if reference else None
 
-    def class_of(self, name: str) -> type | None:
-        return type(self._by_name[name]) if name in self._by_name else None
+    def modules(self) -> dict[str, Module]:
+        return {name: module for name, reference in self._by_name.items() if (module := reference()) is not None}
+
+    def roots(self) -> dict[str, Module]:
+        return {name: root for name in self._roots if (root := self.module(name)) is not None}
 
     def is_root(self, name: str) -> bool:
         return name in self._roots
 
-    def device(self) -> torch.device | None:
-        return next((each.device for root in self._roots.values() for each in root.parameters()), None)
+    def parent_name(self, name: str) -> str | None:
+        return None if self.is_root(name) else name.rpartition(".")[0]
+
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(each.device for root in self.roots().values() for each in root.parameters()))
+
+    def _lookup(self, module: Module) -> ModuleInfo | None:
+        known = self._known.get(id(module))
+        return known[1] if known is not None and known[0]() is module else None
+
+    def _top_ancestor(self, module: Module) -> Module:
+        """A layer may be called before its model is, or instead of it, as by `model.forward(x)`."""
+        seen = {id(module)}
+        while self._searches_left:
+            self._searches_left -= 1
+            parents = [each for each in parents_of(module) if id(each) not in seen and unwrapped(each) is each]
+            # A container around a model that has its names already would only add a prefix to some of them.
+            parents = [each for each in parents if not any(map(self._lookup, each.children()))]
+            if not parents:
+                break
+            module = max(parents, key=lambda parent: (len(list(parent.modules())), type(parent).__name__))
+            seen.add(id(module))
+        return module
+
+    def _add_root(self, root: Module, name: str) -> None:
+        if name not in self._roots:
+            self._roots.append(name)
+        self._add_tree(root, name, label=True)
 
     def _add_tree(self, root: Module, prefix: str, label: bool) -> None:
-        for name, module in root.named_modules(prefix=prefix):
-            known = self._known.get(id(module))
-            if known is None or known[0]() is not module:
-                self._known[id(module)] = weakref.ref(module), ModuleInfo(name, type(module))
-                self._by_name[name] = module
-            if label:
-                for owner, tensors in ((Owner.PARAMETER, module._parameters), (Owner.BUFFER, module._buffers)):
-                    for key, tensor in tensors.items():
-                        if tensor is not None:
-                            self._ledger.label(tensor, owner, f"{name}.{key}" if name else key)
+        with without_function_modes():
+            for name, module in root.named_modules(prefix=prefix):
+                if self._lookup(module) is None:
+                    self._by_name[name] = reference = weakref.ref(module)
+                    self._known[id(module)] = reference, ModuleInfo(name, type(module))
+                if label:
+                    self._label_tensors(module, name)
+
+    def _label_tensors(self, module: Module, name: str) -> None:
+        for owner, tensors in ((Owner.PARAMETER, own_parameters(module)), (Owner.BUFFER, own_buffers(module))):
+            for key, tensor in tensors.items():
+                if tensor is not None:
+                    self._ledger.label(tensor, owner, f"{name}.{key}" if name else key)

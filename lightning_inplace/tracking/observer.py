@@ -1,20 +1,29 @@
-"""The events that the recorder announces. Profiling, patching and the other checks all listen through these."""
+"""The two ways to follow the recorder: an observer only reads, and an intervention changes the run."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
+from time import perf_counter
 from typing import Any
 
 from torch import Tensor
 
+from lightning_inplace._torch.state import without_function_modes
+from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call
-from lightning_inplace.tracking.records import Memory, Save, Write
+from lightning_inplace.tracking.records import Fault, Save, Storage, Write
 
 Event = tuple[Callable[..., None], ...]
+# Given a refused write, it changes the operation's arguments and returns True if the operation is to run again.
+Retry = Callable[[Fault], bool]
 
 
 class Observer:
-    """Override what you need. Torch calls made in these methods are not recorded, and their time is not counted."""
+    """Follows a run, and changes nothing in it. Override the events that you need.
+
+    Torch calls made in these methods are not recorded, and their time is not counted. An exception in one becomes a
+    gap in the report, and the run goes on. During backward, several of the engine's threads may call them at once.
+    """
 
     def entering(self, call: Call, args: tuple[Any, ...]) -> None:
         """A module of the model is about to run."""
@@ -23,15 +32,15 @@ class Observer:
         """That module has returned, or has raised, and then `result` is None."""
 
     def starting(self, operation: Operation) -> None:
-        """An operation is about to run. Its `kwargs` may still be changed."""
+        """An operation is about to run."""
 
-    def writing(self, operation: Operation, tensor: Tensor, memory: Memory) -> None:
+    def writing(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
         """The operation is expected to write to this tensor, or has just handed it to code that may, such as NumPy."""
 
     def saved(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
         """The operation saved `tensor`. `kept` is what stays in memory for it, which the user's hooks may change."""
 
-    def wrote(self, operation: Operation, write: Write, tensor: Tensor, memory: Memory) -> None:
+    def wrote(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> None:
         """The operation wrote to this tensor."""
 
     def finished(self, operation: Operation, result: object) -> None:
@@ -43,22 +52,24 @@ class Observer:
     def unpacked(self, save: Save) -> None:
         """Backward is reading a saved tensor."""
 
-    def backward_started(self) -> None:
+    def backward_started(self, call: Call) -> None:
         """An outermost backward pass begins."""
 
-    def backward_ended(self) -> None:
-        """That pass has ended, one way or another."""
+    def backward_ended(self, call: Call, completed: bool) -> None:
+        """That pass has run to its end, or has raised."""
 
 
 @cache
-def events_of(kind: type[Observer]) -> tuple[str, ...]:
+def _events_of(kind: type[Observer]) -> tuple[str, ...]:
     """The methods that a class overrides, so that the other events cost it nothing."""
-    events = (name for name in vars(Observer) if not name.startswith("_"))
-    return tuple(name for name in events if getattr(kind, name) is not getattr(Observer, name))
+    return tuple(name for name in _EVENTS if getattr(kind, name) is not getattr(Observer, name))
 
 
-class Listeners:
-    """The observers' methods, by event."""
+_EVENTS = [name for name in vars(Observer) if not name.startswith("_")]
+
+
+class Observers:
+    """The current observers' methods, by event. `overhead` is the time that tracking has taken, in seconds."""
 
     entering: Event = ()
     leaving: Event = ()
@@ -72,7 +83,63 @@ class Listeners:
     backward_started: Event = ()
     backward_ended: Event = ()
 
-    def __init__(self, observers: Iterable[Observer] = ()) -> None:
+    def __init__(self, gaps: Gaps) -> None:
+        self._gaps = gaps
+        self.overhead = 0.0
+
+    def replace(self, observers: Iterable[Observer]) -> None:
+        for name in _EVENTS:
+            vars(self).pop(name, None)
         for observer in observers:
-            for name in events_of(type(observer)):  # type: ignore[arg-type, unused-ignore]
+            for name in _events_of(type(observer)):  # type: ignore[arg-type, unused-ignore]
                 setattr(self, name, (*getattr(self, name), getattr(observer, name)))
+
+    def tell(self, event: Event, *details: object) -> None:
+        """For callers that have already hidden their torch calls from function modes, and that count the time."""
+        for listener in event:
+            try:
+                listener(*details)
+            except Exception:
+                self._gaps.internal_error(f"run {listener.__qualname__}")
+
+    def announce(self, event: Event, *details: object) -> None:
+        if event:
+            began = perf_counter()
+            with without_function_modes():
+                self.tell(event, *details)
+            self.overhead += perf_counter() - began
+
+
+class Intervention:
+    """Changes a run where PyTorch would have stopped it. This base class changes nothing.
+
+    An intervention fails closed: if one of its methods raises, the run meets the error that it would have met anyway.
+    """
+
+    # Whether `check_operation` needs to be called at present.
+    is_checking_operations = False
+
+    def before_write(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
+        """The operation may write to this tensor."""
+
+    def after_save(self, operation: Operation, save: Save) -> None:
+        """The operation has saved a tensor, and may yet write to it."""
+
+    def after_write(self, operation: Operation) -> list[Save]:
+        """The operation has ended. Returns the watched saves that must now come under our hooks."""
+        return []
+
+    def substitute(self, save: Save, describe: Callable[[], Fault]) -> Tensor | None:
+        """Backward has come to an overwritten save. Returns what it is to read, or None to let the fault stand."""
+        return None
+
+    def prepare_retry(self, operation: Operation) -> Retry | None:
+        """A call that is in place because of an `inplace` flag is about to run. Returns what to do if it is refused."""
+        return None
+
+    def check_operation(self, operation: Operation, result: object) -> Fault | None:
+        """The refused write whose repair this operation shows to be unsafe, if there is one."""
+        return None
+
+    def before_backward(self) -> None:
+        """An outermost backward pass begins."""

@@ -9,32 +9,38 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_inplace._torch.state import next_node_number
+from lightning_inplace._torch.tensors import may_write_arguments, tensors_in, version_of
 from lightning_inplace.tracking.places import Call, Place
 from lightning_inplace.tracking.records import Save
-from lightning_inplace.tracking.tensors import tensors_in
-
-Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 _METADATA = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__len__"}
 _BACKWARD = {"backward", "grad"}  # seen where they enter the engine
 _NO_VALUES_WRITTEN = {"requires_grad_", "detach_", "share_memory_", "rename_", "_coalesced_"}
 _AUGMENTED = re.compile(r"__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)|setitem)__")
 _SHAPE_ONLY = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"}
+NORMALISATIONS = {"batch_norm", "instance_norm"}
 _EXPORTS = {"numpy", "__array__", "__dlpack__"}
 
 
 @dataclass(frozen=True)
 class Op:
-    """`writes` foretells a write to the first argument. Writes that no name foretells show in the versions."""
+    """What is known of a torch function before it runs. A write that is not predicted shows in the versions."""
 
     name: str
-    writes: bool = False
+    writes: bool = False  # to its first argument
     shape_only: bool = False
-    exports: bool = False
-    opaque: bool = False  # runs code that is not seen, and may write to any argument
+    exports: bool = False  # hands the memory to code whose writes are not seen
+    may_write: bool = False  # to any argument
+    opaque: bool = False  # runs code that is not seen, and that may save even under no_grad
 
 
 READ_GRAD = Op("grad")
+BACKWARD = Op("backward", opaque=True)
+CHECKPOINT = Op("checkpoint", opaque=True)
+COMPILED_CALL = Op("compiled call", opaque=True)
+SCRIPT_CALL = Op("TorchScript call", may_write=True, opaque=True)
+BUFFER_BROADCAST = Op("DDP buffer broadcast", may_write=True, opaque=True)
 _ATTRIBUTES = {
     ("__get__", "grad"): READ_GRAD,
     ("__get__", "data"): Op("data"),
@@ -51,15 +57,15 @@ def describe(function: Callable[..., Any]) -> Op | None:
     if name in _METADATA or name in _BACKWARD or name in _NO_VALUES_WRITTEN:
         return None
     writes = bool(_AUGMENTED.fullmatch(name)) or (name.endswith("_") and not name.endswith("__"))
-    return Op(name, writes, name in _SHAPE_ONLY, name in _EXPORTS)
+    return Op(name, writes, name in _SHAPE_ONLY, name in _EXPORTS, may_write_arguments(function))
 
 
 class Operation:
     """One call of a torch function. It holds tensors and a frame, so nothing may keep it past the call."""
 
     __slots__ = (
-        "_place", "args", "call", "first_node", "frame", "kwargs", "op", "saves", "serial", "targets", "tensors",
-        "users_hooks", "versions",
+        "_place", "args", "backed_up", "call", "first_node", "frame", "in_backward", "kwargs", "op", "saves", "serial",
+        "statistics", "targets", "tensors", "versions",
     )  # fmt: skip
 
     def __init__(
@@ -68,15 +74,15 @@ class Operation:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         call: Call,
-        frame: FrameType,
+        frame: FrameType | None,
         serial: int,
-        first_node: int,
+        in_backward: bool,
     ) -> None:
         self.op, self.args, self.kwargs, self.call, self.frame = op, args, kwargs, call, frame
-        self.serial, self.first_node = serial, first_node
+        self.serial, self.first_node, self.in_backward = serial, next_node_number(), in_backward
         self._place: Place | None = None
-        self.users_hooks: Hooks | None = None
         self.saves: list[Save] = []
+        self.backed_up: tuple[Save, ...] = ()  # the saves that were copied in case this call writes to them
         tensors: list[Tensor] = []
         self.tensors = tensors
         for value in (*args, *kwargs.values()) if kwargs else args:
@@ -85,7 +91,8 @@ class Operation:
             elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
                 tensors += [item for item in value if isinstance(item, Tensor)]
         self.versions = self.read_versions()
-        self.targets = self._foretold_targets() if op.writes or kwargs else []
+        self.targets = self._predicted_targets() if op.writes or kwargs else []
+        self.statistics = self._updated_statistics() if op.name in NORMALISATIONS else ()
 
     @property
     def place(self) -> Place:
@@ -95,9 +102,9 @@ class Operation:
 
     def read_versions(self) -> list[int]:
         try:
-            return [tensor._version for tensor in self.tensors]
+            return list(map(version_of, self.tensors))
         except RuntimeError:  # inference tensors have none
-            return [0 if tensor.is_inference() else tensor._version for tensor in self.tensors]
+            return [0 if tensor.is_inference() else version_of(tensor) for tensor in self.tensors]
 
     def version_before(self, tensor: Tensor) -> int | None:
         """None unless the tensor is an argument."""
@@ -106,9 +113,18 @@ class Operation:
                 return self.versions[index]
         return None
 
-    def _foretold_targets(self) -> list[Tensor]:
+    def _predicted_targets(self) -> list[Tensor]:
         if self.op.writes or self.kwargs.get("inplace"):
             return tensors_in(self.args[0]) if self.args else self.tensors[:1]
         if self.kwargs.get("max_norm") is not None:  # an embedding lookup rescales its table
             return self.tensors[1:2]
         return tensors_in(self.kwargs["out"]) if "out" in self.kwargs else []
+
+    def _updated_statistics(self) -> tuple[Tensor, ...]:
+        """The running statistics that a normalisation in training mode changes, with no new version."""
+        if len(self.args) > 5:  # `torch.batch_norm` takes them after the weight and the bias
+            statistics, is_training = self.args[3:5], self.args[5]
+        else:
+            statistics = (*self.args[1:3], self.kwargs.get("running_mean"), self.kwargs.get("running_var"))
+            is_training = self.kwargs.get("training", self.kwargs.get("use_input_stats"))
+        return tuple(tensors_in(statistics)) if is_training else ()

@@ -7,9 +7,13 @@ from functools import cached_property
 from itertools import islice
 from types import CodeType, FrameType
 
-from lightning_inplace.origins import is_plumbing
+from lightning_inplace._torch.replacements import is_compiled_entry
+from lightning_inplace.origins import STAND_IN_NAME, is_plumbing
 
 Instruction = tuple[CodeType, int]
+
+# The scopes of code that runs outside every module: the training loop's own, and what a backward pass calls.
+LOOP_SCOPE, BACKWARD_SCOPE = "<loop>", "<backward>"
 
 _OPTIMIZERS = os.path.join("torch", "optim", "")
 _SHARDING = os.path.join("torch", "distributed", "fsdp", "")
@@ -27,20 +31,28 @@ def instructions_below(frame: FrameType | None, anchor: int) -> list[Instruction
     """What is running from `frame` outwards, up to the frame whose id is `anchor`."""
     found = []
     while frame is not None and id(frame) != anchor:
-        found.append((frame.f_code, frame.f_lasti))
+        if (code := frame.f_code).co_name != STAND_IN_NAME:
+            found.append((code, frame.f_lasti))
         frame = frame.f_back
     return found
 
 
 class Call:
-    """One call of a module. It holds the stack down to itself, so each operation inside walks only a frame or two."""
+    """One call of a module, or the code around all such calls, or one backward pass.
 
-    __slots__ = ("anchor", "flagged_input", "instructions", "module", "parent", "path")
+    It holds the stack down to itself, so each operation inside walks only a frame or two. `path` names the modules
+    that are running, outermost first. `scope` is the unit in which interception is switched on and off.
+    """
 
-    def __init__(self, parent: "Call | None", module: ModuleInfo, path: tuple[str, ...], frame: FrameType | None):
+    __slots__ = ("anchor", "flagged_input", "instructions", "module", "parent", "path", "scope")
+
+    def __init__(
+        self, parent: "Call | None", module: ModuleInfo, path: tuple[str, ...], scope: str, frame: FrameType | None
+    ) -> None:
         self.parent = parent
         self.module = module
         self.path = path
+        self.scope = scope
         self.anchor = id(frame)
         self.instructions = instructions_below(frame, parent.anchor if parent else 0)
         # The id of the first argument, if the module has `inplace=True`.
@@ -87,9 +99,14 @@ class Place:
         return position(*self.innermost)[0]
 
     @property
+    def in_stock_module(self) -> bool:
+        """True inside one of torch's own modules. The line is then that of whoever called the module."""
+        return self.call.module.cls is not None and all(is_plumbing(code.co_filename) for code, _ in self.instructions)
+
+    @property
     def compiled(self) -> bool:
         """True if this would run as compiled code. Only a replay, which runs it eagerly, sees such places."""
-        return any(code.co_name == "compile_wrapper" for code, _ in self.stack())
+        return any(is_compiled_entry(code) for code, _ in self.stack())
 
     @property
     def in_optimizer(self) -> bool:

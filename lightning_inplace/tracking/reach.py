@@ -1,59 +1,79 @@
-"""Which saves a backward pass would read. The graph is walked only once a saved tensor is known to be stale."""
+"""Walks the graph: which saves a backward pass would read, and which weights a node leads back to.
+
+The graph is walked only once a saved tensor is known to be stale.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_inplace.tracking.node_saves import parcels_of
+from lightning_inplace._torch.graph import node_number, packed_values_of, stagger_release
 from lightning_inplace.tracking.records import Save
 
 WATCHED_SAVES = "lightning_inplace.watched"
-_RELEASE_STRIDE = 101
-_SAFE_DEPTH = 2000
 
 
 @dataclass
 class BackwardPass:
-    """The engine's arguments. Roots and inputs are tensors or gradient edges."""
+    """One run of the autograd engine. Roots and inputs are tensors or gradient edges."""
 
     roots: Sequence[Any]
     inputs: Sequence[Any]
     accumulates: bool
+    failed_save: Save | None = None
+    # For each set of optimizers that have stepped, the nodes known to lead to none of their weights.
+    unstepped_nodes: dict[frozenset[int], set[Any]] = field(default_factory=dict)
 
 
 @dataclass
 class Reader:
     """The node that holds a save. A custom Function may leave its saves unread, so it is not `certain`."""
 
-    name: str
+    node: Any
     certain: bool
+
+    @property
+    def name(self) -> str:
+        return "" if self.node is None else str(self.node.name())
 
 
 def readers(passes: Iterable[BackwardPass], saves: list[Save]) -> dict[Save, Reader]:
     """Those of `saves` that the passes would reach."""
     wanted, found = set(saves), {}
-    sealed: list[tuple[int, str]] = []  # nodes that do not show what they hold
+    sealed: list[Any] = []  # nodes that do not show what they hold
     for backward in passes if saves else ():
         for node in _executed(backward):
             if type(node).__name__ in ("CopySlices", "CppFunction"):
-                sealed.append((node._sequence_nr(), node.name()))
+                sealed.append(node)
             for save in _saves_of(node):
                 if save in wanted:
-                    found[save] = Reader(node.name(), certain=not isinstance(node, BackwardCFunction))
-    sealed.sort()
+                    found[save] = Reader(node, certain=not isinstance(node, BackwardCFunction))
+    sealed.sort(key=node_number)
     for save in wanted - found.keys():
-        index = bisect_left(sealed, (save.place.first_node, ""))
-        if index < len(sealed) and sealed[index][0] < save.place.end_node:
-            name = sealed[index][1]
-            found[save] = Reader(name, certain=name.endswith("CopySlices") and not save.in_backward)
+        index = bisect_left(sealed, save.place.first_node, key=node_number)
+        if index < len(sealed) and node_number(node := sealed[index]) < save.place.end_node:
+            found[save] = Reader(node, certain=node.name().endswith("CopySlices") and not save.in_backward)
         elif save.place.op == "checkpoint":  # its inputs are saved on no node
-            found[save] = Reader("checkpoint", certain=False)
+            found[save] = Reader(None, certain=False)
     return found
+
+
+def leaves_behind(node: Any, visited: set[Any]) -> list[Tensor]:
+    """The leaf tensors that gradient flows to from this node. It skips the nodes in `visited`, and adds the rest."""
+    reached, pending = [], [] if node in visited else [node]
+    visited.update(pending)
+    while pending:
+        reached.append(each := pending.pop())
+        fresh = {child for child, _ in each.next_functions if child is not None and child not in visited}
+        visited.update(fresh)
+        pending += fresh
+    stagger_release(reached)
+    return [each.variable for each in reached if not each.next_functions and hasattr(each, "variable")]
 
 
 def _node_of(edge: Any) -> Any:
@@ -71,7 +91,7 @@ def _executed(backward: BackwardPass) -> set[Any]:
                     parents[child] = []
                     pending.append(child)
                 parents[child].append(node)
-    _stagger_release(parents)
+    stagger_release(parents)
     if not backward.inputs:
         return set(parents)
     pending = [node for node in map(_node_of, backward.inputs) if node in parents]
@@ -83,19 +103,7 @@ def _executed(backward: BackwardPass) -> set[Any]:
     return needed
 
 
-def _stagger_release(nodes: Iterable[Any]) -> None:
-    """Nodes that Python has touched free one another recursively, which overflows the C stack in a deep graph.
-
-    So every hundredth node holds the next hundredth, and the graph goes in short pieces.
-    """
-    inner = sorted((node for node in nodes if node.next_functions), key=lambda node: -node._sequence_nr())
-    if len(inner) > _SAFE_DEPTH:
-        keepers = inner[::_RELEASE_STRIDE]
-        for keeper, kept in zip(keepers, keepers[1:], strict=False):  # noqa: RUF007
-            keeper.metadata["lightning_inplace.next"] = kept
-
-
 def _saves_of(node: Any) -> Iterator[Save]:
     if isinstance(node, BackwardCFunction):
         yield from node.metadata.get(WATCHED_SAVES, ())
-    yield from (parcel for parcel in parcels_of(node) if isinstance(parcel, Save))
+    yield from (packed for packed in packed_values_of(node) if isinstance(packed, Save))

@@ -1,237 +1,299 @@
-"""Runs each operation, module call and backward pass that is intercepted, and records what it saved and wrote."""
+"""Runs each intercepted operation, and records what it saved and wrote."""
 
-import logging
-import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch._C import DisableTorchFunction, _are_functorch_transforms_active, is_grad_enabled
-from torch._C._autograd import (  # type: ignore[attr-defined]
-    _get_sequence_nr,
-    _pop_saved_tensors_default_hooks,
-    _push_saved_tensors_default_hooks,
-    _saved_tensors_hooks_is_enabled,
-    _top_saved_tensors_default_hooks,
-)
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
-from torch.compiler import disable
-from torch.nn import Module
 
-from lightning_inplace.tracking.faults import Explain, Faults
-from lightning_inplace.tracking.ledger import Ledger, take_fingerprints
-from lightning_inplace.tracking.observer import Event, Listeners
-from lightning_inplace.tracking.operations import Op, Operation
-from lightning_inplace.tracking.places import Call, ModuleInfo
-from lightning_inplace.tracking.reach import BackwardPass
-from lightning_inplace.tracking.records import Clash, Memory, Save
-from lightning_inplace.tracking.saving import SaveHooks
+from lightning_inplace._torch.graph import node_number
+from lightning_inplace._torch.state import (
+    hooks_are_allowed,
+    in_func_transform,
+    next_node_number,
+    pop_hooks,
+    push_hooks,
+    top_hooks,
+    without_function_modes,
+)
+from lightning_inplace._torch.tensors import node_of, tensors_in, version_of
+from lightning_inplace.errors import STANDARD_SENTENCE, InplaceError, refusal_kind
+from lightning_inplace.gaps import Gaps
+from lightning_inplace.tracking.faults import faults_behind_error, refused_fault, take_checksums
+from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.observer import Intervention, Observers, Retry
+from lightning_inplace.tracking.operations import COMPILED_CALL, Op, Operation
+from lightning_inplace.tracking.records import Fault, Storage
+from lightning_inplace.tracking.saving import PackHook, SaveHooks
+from lightning_inplace.tracking.threads import ThreadState
 
-log = logging.getLogger("lightning_inplace")
+# Makes the error to raise, given the faults and PyTorch's message.
+Explain = Callable[[list[Fault], str], Exception]
 
 
-class Target(NamedTuple):
-    """A tensor's storage before a write, since `.data = ...` swaps it. The witness is one of its saved tensors."""
+class _BeforeWrite(NamedTuple):
+    """How things stood before a predicted write.
 
-    memory: Memory
-    witness: Tensor | None = None
-    witness_version: int = 0
+    The storage is noted because `.data = ...` swaps it. The version of one saved tensor on it is read before and
+    after, to see whether the write moved the counter that saves are checked by.
+    """
+
+    storage: Storage
+    saved_tensor: Tensor | None = None
+    saved_version: int = 0
 
 
 class Recorder:
-    """Its own bookkeeping never raises into the user's code: a slip there is logged, and the operation stands."""
+    """Runs operations, and writes the ledger. A failure in its own work is a gap, and the operation stands.
 
-    def __init__(self, explain: Explain, notice: Callable[[Clash], None]) -> None:
-        self.ledger = Ledger()
-        self.faults = Faults(self, explain, notice)
-        self.hooks = SaveHooks(self)
-        self._pack, self._unpack = self.hooks.pack, self.hooks.unpack
-        self.call = Call(None, ModuleInfo(""), (), None)
-        self.operation: Operation | None = None
-        self.passes: list[BackwardPass] = []
-        self.partial = False  # only patched code is recorded, so nothing can be diagnosed
-        self.overhead = 0.0  # seconds spent on our own work
-        self.copy_at_once: Callable[[Save], bool] | None = None
-        self.patched_here: Callable[[Operation], bool] | None = None
-        self._has_stumbled = False
-        self.on = Listeners()
+    With no `explain`, only patched code is seen. Nothing can then be diagnosed, so errors pass as they are.
+    """
 
-    def stumbled(self) -> None:
-        if not self._has_stumbled:
-            self._has_stumbled = True
-            log.warning("lightning-inplace could not record something, so its report may have gaps", exc_info=True)
-
-    def announce(self, event: Event, *details: object) -> None:
-        if event:
-            began = perf_counter()
-            try:
-                with DisableTorchFunction():
-                    for listener in event:
-                        listener(*details)
-            except Exception:
-                self.stumbled()
-            self.overhead += perf_counter() - began
-
-    @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
-        began = perf_counter()
-        try:
-            yield
-        finally:
-            self.overhead += perf_counter() - began
-
-    def enter(self, module: Module, info: ModuleInfo, args: tuple[Any, ...], frame: FrameType) -> Call:
-        began, parent = perf_counter(), self.call
-        call = self.call = Call(parent, info, (*parent.path, info.name), frame)
-        if args and vars(module).get("inplace") is True:
-            call.flagged_input = id(args[0])
-        self.overhead += perf_counter() - began
-        self.announce(self.on.entering, call, args)
-        return call
-
-    def leave(self, call: Call, args: tuple[Any, ...], result: object) -> None:
-        self.announce(self.on.leaving, call, args, result)
-        self.call = call.parent or call
+    def __init__(
+        self,
+        ledger: Ledger,
+        hooks: SaveHooks,
+        observers: Observers,
+        intervention: Intervention,
+        gaps: Gaps,
+        explain: Explain | None,
+        check_silent: bool,
+    ) -> None:
+        self._ledger, self._hooks, self._intervention, self._gaps = ledger, hooks, intervention, gaps
+        self._observers, self._explain, self._check_silent = observers, explain, check_silent
+        self._pack, self._unpack = hooks.pack, hooks.unpack
 
     def run(
         self,
+        state: ThreadState,
         op: Op,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        frame: FrameType | None,
         hooked: bool = True,
     ) -> Any:
         """Unless `hooked`, saves stay with autograd, and a custom Function's are adopted afterwards."""
-        began = perf_counter()
-        if _are_functorch_transforms_active():  # torch.func forbids hooks, and PyTorch's own check stays on
+        began, observers = perf_counter(), self._observers
+        if in_func_transform():  # torch.func forbids hooks, and PyTorch's own check stays on
             return function(*args, **kwargs)
-        if self.hooks.expected:
-            self.hooks.adopt_expected()
-        self.ledger.serial = serial = self.ledger.serial + 1
-        with DisableTorchFunction():
-            operation = Operation(op, args, kwargs, self.call, sys._getframe(2), serial, _get_sequence_nr())
-            targets = self._prepare(operation) if operation.targets or self.on.starting else None
-        outer, self.operation = self.operation, operation
-        # Hooks are on for one operation at a time, so they are always innermost and never in torch.func's way.
-        saving = (is_grad_enabled() or op.opaque) and _saved_tensors_hooks_is_enabled()
-        pushed, top = False, None
-        if saving:
-            top = _top_saved_tensors_default_hooks(False)
-            if top is not None and top[0] is self._pack:
-                operation.users_hooks = outer.users_hooks if outer else None
-            elif hooked or top is not None:
-                operation.users_hooks, pushed = top, True
-                _push_saved_tensors_default_hooks(self._pack, self._unpack)
-        self.overhead += perf_counter() - began
         try:
-            result = function(*args, **operation.kwargs)
-            began = perf_counter()
-            self._conclude(operation, result, targets, adopt=saving and not hooked and top is None)
-            self.overhead += perf_counter() - began
-            return result
+            with without_function_modes():
+                if state.unadopted:
+                    self._adopt_expected(state)
+                operation = Operation(
+                    op, args, kwargs, state.call, frame, self._ledger.next_serial(), bool(state.passes)
+                )
+                if observers.starting:
+                    observers.tell(observers.starting, operation)
+                may_write = operation.targets or op.may_write or operation.statistics
+                before = self._prepare_writes(operation) if may_write else None
+                has_flag = operation.targets and (kwargs.get("inplace") or state.call.flagged_input)
+                retry = self._intervention.prepare_retry(operation) if has_flag else None
+        except Exception:
+            self._gaps.internal_error("record an operation")
+            operation = None
+        if operation is None:
+            return function(*args, **kwargs)
+        can_save = (is_grad_enabled() or op.opaque) and hooks_are_allowed()
+        top = top_hooks() if can_save else None
+        hook = None
+        if can_save and (hooked or top is not None):
+            hook = PackHook(self._pack, operation, top[0].users_hooks if top and type(top[0]) is PackHook else top)
+        outer = state.operation
+        observers.overhead += perf_counter() - began
+        try:
+            state.operation = operation
+            # Hooks are on for one operation at a time, so they are always innermost and never in torch.func's way.
+            if hook is not None:
+                push_hooks(hook, self._unpack)
+            result = function(*args, **kwargs) if retry is None else self._call_or_retry(operation, function, retry)
         except RuntimeError as error:
-            with DisableTorchFunction():
-                explained = self.faults.explain_error(error, operation)
-            if explained is error:
+            explained = self._explained(state, operation, error)
+            if explained is None:
                 raise
             raise explained from None
         finally:
-            self.operation = outer
-            if pushed:
-                _pop_saved_tensors_default_hooks()
+            # Ctrl-C may have come before the push.
+            if hook is not None and (top := top_hooks()) is not None and top[0] is hook:
+                pop_hooks()
+                hook.operation = None
+            state.operation = outer
+        began = perf_counter()
+        with without_function_modes():
+            self._conclude(operation, result, before, adopt=can_save and hook is None)
+            if self._intervention.is_checking_operations:
+                self._check_earlier_repairs(operation, result)
+        observers.overhead += perf_counter() - began
+        return result
+
+    def expect(self, state: ThreadState, node: Any, op: Op, caller: FrameType | None) -> None:
+        """For a custom Function whose call was not intercepted. Its saves are adopted before the next operation."""
+        if top_hooks() is None and not in_func_transform():
+            operation = Operation(op, (), {}, state.call, caller, self._ledger.next_serial(), bool(state.passes))
+            operation.place.first_node, operation.place.end_node = node_number(node), node_number(node) + 1
+            operation.frame = None
+            state.unadopted.append((weakref.ref(node), operation))
 
     @contextmanager
-    def holding_saves(self, op: Op, frame: FrameType) -> Iterator[None]:
+    def holding_compiled_saves(self, state: ThreadState, frame: FrameType) -> Iterator[None]:
         """Records the saves of compiled code, and nothing else about it."""
-        if _top_saved_tensors_default_hooks(False) is not None:
+        if top_hooks() is not None:
             yield
             return
-        outer = self.operation
-        self.operation = Operation(op, (), {}, self.call, frame, self.ledger.serial, _get_sequence_nr())
+        operation = Operation(COMPILED_CALL, (), {}, state.call, frame, self._ledger.next_serial(), bool(state.passes))
+        hook = PackHook(self._pack, operation, None)
         try:
-            with saved_tensors_hooks(disable(self._pack), self._unpack):
+            with saved_tensors_hooks(torch.compiler.disable(hook.__call__), self._unpack):
                 yield
         finally:
-            self.operation = outer
+            hook.operation = None
 
-    @contextmanager
-    def hooks_lifted(self) -> Iterator[None]:
-        top = _top_saved_tensors_default_hooks(False)
-        if top is None or top[0] is not self._pack:
-            yield
-            return
-        _pop_saved_tensors_default_hooks()
+    def _call_or_retry(self, operation: Operation, function: Callable[..., Any], retry: Retry) -> Any:
         try:
-            yield
-        finally:
-            _push_saved_tensors_default_hooks(*top)
+            return function(*operation.args, **operation.kwargs)
+        except RuntimeError as error:
+            is_allowed = False
+            with without_function_modes(), self._gaps.guarding("decide on a repair"):
+                if refusal_kind(str(error)) and operation.read_versions() == operation.versions:
+                    is_allowed = retry(refused_fault(self._ledger, operation, str(error)))
+            if not is_allowed:
+                raise
+        return function(*operation.args, **operation.kwargs)
 
-    def _prepare(self, operation: Operation) -> dict[int, Target]:
-        targets = {}
+    def _check_earlier_repairs(self, operation: Operation, result: object) -> None:
         try:
-            for listener in self.on.starting:
-                listener(operation)
-            for tensor in operation.targets:
-                memory = self.ledger.memory_of(tensor)
-                targets[id(tensor)] = Target(memory)
-                for listener in self.on.writing:
-                    listener(operation, tensor, memory)
-                if memory.saves and not self.partial and not operation.place.in_sharding:
-                    take_fingerprints(memory)
-                    newest = next(memory.live_saves(), None)  # the collector may have just freed them
-                    if newest and (held := newest.held()) is not None and self.ledger.find(held) is memory:
-                        targets[id(tensor)] = Target(memory, held, held._version)
+            fault = self._intervention.check_operation(operation, result)
+        except Exception as error:
+            self._gaps.internal_error("check that a repair is safe")
+            raise RuntimeError(
+                "lightning-inplace ran a refused in-place call out of place, but could not check that this is safe"
+            ) from error
+        if fault is not None:
+            raise self._explain([fault], fault.refusal) if self._explain else RuntimeError(fault.refusal)
+
+    def _explained(self, state: ThreadState, operation: Operation, error: RuntimeError) -> Exception | None:
+        """The error to raise in place of one that an operation or a backward pass raised."""
+        message = str(error)
+        if self._explain is not None and not isinstance(error, InplaceError):
+            with without_function_modes(), self._gaps.guarding("diagnose the error"):
+                if STANDARD_SENTENCE in message:
+                    faults = faults_behind_error(self._ledger, state.passes, operation)
+                elif refusal_kind(message):
+                    faults = [refused_fault(self._ledger, operation, message)]
+                else:
+                    return None
+                return self._explain(faults, message)
+        return None
+
+    def _prepare_writes(self, operation: Operation) -> dict[int, _BeforeWrite]:
+        ledger, observers, before = self._ledger, self._observers, {}
+        for tensor in (*operation.targets, *operation.statistics):
+            storage = ledger.storage_of(tensor)
+            before[id(tensor)] = _BeforeWrite(storage)
+            observers.tell(observers.writing, operation, tensor, storage)
+            newest = next(storage.live_saves(), None)
+            if newest is not None and not operation.place.in_sharding:
+                if self._explain is not None:
+                    take_checksums(storage, self._check_silent)
+                if (held := newest.held()) is not None and ledger.find(held) is storage:
+                    before[id(tensor)] = _BeforeWrite(storage, held, version_of(held))
+        with self._gaps.guarding("back up a saved tensor"):
+            for tensor in operation.tensors if operation.op.may_write else operation.targets:
+                self._intervention.before_write(operation, tensor, ledger.storage_of(tensor))
+        return before
+
+    def _conclude(
+        self, operation: Operation, result: object, before: dict[int, _BeforeWrite] | None, adopt: bool
+    ) -> None:
+        try:
+            if adopt:
+                nodes = map(node_of, tensors_in(result, depth=1))
+                node = next((node for node in nodes if isinstance(node, BackwardCFunction)), None)
+                if node is not None and node_number(node) >= operation.first_node:
+                    self._hooks.adopt(operation, node)
+            self._ledger.add_outputs(operation, result)
+            if operation.saves:
+                operation.place.end_node = next_node_number()
+            if (
+                before and (operation.targets or operation.statistics)
+            ) or operation.read_versions() != operation.versions:
+                self._record_writes(operation, before or {})
+            elif operation.op.exports or operation.op.name == "data":
+                self._record_alias(operation)
+            if operation.backed_up:
+                for save in self._intervention.after_write(operation):
+                    self._hooks.take_over(save)
         except Exception:
-            self.stumbled()
-        return targets
+            self._gaps.internal_error("record an operation")
+        if self._observers.finished:
+            self._observers.tell(self._observers.finished, operation, result)
 
-    def _conclude(self, operation: Operation, result: object, targets: dict[int, Target] | None, adopt: bool) -> None:
-        try:
-            with DisableTorchFunction():
-                if adopt:
-                    self.hooks.adopt(operation, result)
-                self.ledger.add_outputs(operation, result)
-                if operation.saves:
-                    operation.place.end_node = _get_sequence_nr()
-                if operation.targets or operation.read_versions() != operation.versions:
-                    self._record_writes(operation, targets or {})
-                elif operation.op.exports or operation.op.name == "data":
-                    self._record_alias(operation)
-                for listener in self.on.finished:
-                    listener(operation, result)
-        except Exception:
-            self.stumbled()
+    def _adopt_expected(self, state: ThreadState) -> None:
+        expected, state.unadopted = state.unadopted, []
+        for reference, operation in expected:
+            node = reference()
+            if node is not None and node.to_save is not None:  # its `forward` is still running
+                state.unadopted.append((reference, operation))
+            elif node is not None:
+                self._hooks.adopt(operation, node)
 
-    def _record_writes(self, operation: Operation, foretold: dict[int, Target]) -> None:
+    def _record_writes(self, operation: Operation, predicted: dict[int, _BeforeWrite]) -> None:
         changes = zip(operation.tensors, operation.versions, operation.read_versions(), strict=True)
-        written: set[Memory] = set()
-        for tensor, before, after in sorted(changes, key=lambda change: id(change[0]) not in foretold):
-            # Dropout that drops nothing is foretold but does not write. A fused optimizer writes with no new version.
-            if tensor.is_inference() or (before == after and not (operation.op.writes and id(tensor) in foretold)):
+        written: set[Storage] = set()
+        for tensor, old, new in sorted(changes, key=lambda change: id(change[0]) not in predicted):
+            is_predicted = id(tensor) in predicted
+            # A fused optimizer and batch norm write with no new version. But `inplace=True` with no new version means
+            # that nothing was written, as with dropout in eval mode.
+            writes_anyway = is_predicted and (operation.op.writes or operation.statistics)
+            if tensor.is_inference() or (old == new and not writes_anyway):
                 continue
-            memory, witness, witness_version = foretold.get(id(tensor)) or Target(self.ledger.memory_of(tensor))
-            seen_inside = memory.last_write is not None and memory.last_write.serial > operation.serial
-            if memory in written or seen_inside:
+            before = predicted.get(id(tensor)) or _BeforeWrite(self._ledger.storage_of(tensor))
+            storage = before.storage
+            was_seen_inside = storage.last_write is not None and storage.last_write.serial > operation.serial
+            if storage in written or was_seen_inside:
                 continue
-            written.add(memory)
-            if witness is not None:
-                counted = witness._version != witness_version
+            written.add(storage)
+            if before.saved_tensor is not None:
+                counted = version_of(before.saved_tensor) != before.saved_version
             else:
-                counted = before != after and not (memory.has_data_alias and id(tensor) in foretold)
-            write = self.ledger.add_write(operation, tensor, memory, counted)
-            for listener in self.on.wrote:
-                listener(operation, write, tensor, memory)
+                counted = old != new and not (storage.has_data_alias and is_predicted)
+            write = self._ledger.add_write(operation, tensor, storage, counted)
+            if not operation.statistics:
+                self._observers.tell(self._observers.wrote, operation, write, tensor, storage)
 
     def _record_alias(self, operation: Operation) -> None:
-        memory = self.ledger.memory_of(operation.tensors[0])
+        storage = self._ledger.storage_of(operation.tensors[0])
         if not operation.op.exports:
-            memory.has_data_alias = True
+            storage.has_data_alias = True
             return
-        for listener in self.on.writing:
-            listener(operation, operation.tensors[0], memory)
-        if self.faults.check_silent:
-            memory.exposure = operation.place
-            take_fingerprints(memory)
+        self._observers.tell(self._observers.writing, operation, operation.tensors[0], storage)
+        if self._check_silent and self._explain is not None:
+            storage.exposure = operation.place
+            take_checksums(storage, check_silent=True)
+
+
+@contextmanager
+def own_hooks_lifted() -> Iterator[None]:
+    """torch.func raises if it starts inside an operation, such as a backward pass, that has our hooks on."""
+    lifted = drop_own_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            push_hooks(*hooks)
+
+
+def drop_own_hooks() -> list[Any]:
+    """Takes our hooks off the top of this thread's stack, and returns them, innermost first."""
+    dropped = []
+    while (top := top_hooks()) is not None and type(top[0]) is PackHook:
+        pop_hooks()
+        dropped.append(top)
+    return dropped

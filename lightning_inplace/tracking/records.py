@@ -1,54 +1,68 @@
-"""What the recorder notes down: blocks of memory, and the saves and writes on each."""
+"""What the recorder notes down: storages, and the saves and writes on each."""
 
+import copy
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from torch import Tensor, dtype
+
+from lightning_inplace._torch.devices import StreamOrdered
+from lightning_inplace._torch.tensors import Geometry, version_of, view_on
 from lightning_inplace.tracking.places import Place
-
-if TYPE_CHECKING:
-    from torch import Tensor, dtype
-
-# Offset, shape and strides.
-Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 
 class Owner(Enum):
+    """Whose memory a storage is."""
+
     STEP = "step"
     BATCH = "batch"
     BUFFER = "buffer"
     PARAMETER = "parameter"
 
 
-class LiveSaves(list["weakref.ref[Save]"]):
-    """Saves in their order, for as long as autograd keeps them."""
+class LiveSaves:
+    """Weak references to saves, oldest first. Several of the engine's threads may add and read at once."""
 
-    _limit = 16
+    __slots__ = ("_limit", "_references")
+
+    def __init__(self) -> None:
+        self._references: list[weakref.ref[Save]] = []
+        self._limit = 16
 
     def add(self, reference: "weakref.ref[Save]") -> None:
-        self.append(reference)
-        if len(self) > self._limit:
-            self[:] = [each for each in self if each() is not None]
-            self._limit = 2 * len(self) + 16
+        references = self._references
+        references.append(reference)
+        if (count := len(references)) > self._limit:
+            self._limit = 2 * count  # so that no other thread starts to prune as well
+            references[:count] = [each for each in references[:count] if each() is not None]
+            self._limit = 2 * len(references) + 16
 
     def __bool__(self) -> bool:
-        while len(self) and self[-1]() is None:
-            self.pop()
-        return len(self) > 0
+        return next(self.newest_first(), None) is not None
+
+    def drop_dead_tail(self) -> bool:
+        """Whether any is alive. It is quick when asked again, but only safe outside backward."""
+        references = self._references
+        while references and references[-1]() is None:
+            references.pop()
+        return bool(references)
 
     def newest_first(self) -> Iterator["Save"]:
-        return (save for reference in reversed(self) if (save := reference()) is not None) if self else iter(())
+        return (save for reference in reversed(self._references) if (save := reference()) is not None)
 
 
-class Memory(weakref.ref[Any]):
-    """A weak reference to a storage, with its history. Defaults sit on the class, since most are never set."""
+class Storage(weakref.ref[Any]):
+    """A weak reference to one of torch's storages, with its history.
+
+    Defaults sit on the class, since most are never set.
+    """
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    key: int
     born = 0  # the serial number of the operation that made it, or 0 if that was not seen
     is_output = False
     owner = Owner.STEP
@@ -60,45 +74,98 @@ class Memory(weakref.ref[Any]):
     has_data_alias = False
 
     def live_saves(self) -> Iterator["Save"]:
+        """Newest first."""
         return iter(()) if self.saves is None else self.saves.newest_first()
 
 
+@dataclass
+class Cost:
+    """The memory that a set of backups adds to a step. Backups that share memory share this too."""
+
+    nbytes: int
+
+
+class Backup:
+    """A copy of a saved tensor, made before a write could reach it."""
+
+    __slots__ = ("_copy", "_version", "cost", "was_used")
+
+    def __init__(self, tensor: Tensor, cost: Cost) -> None:
+        self._copy, self._version = StreamOrdered(tensor), version_of(tensor)
+        self.cost = cost
+        self.was_used = False
+
+    def read(self) -> Tensor | None:
+        """None if code that was handed the copy in an earlier backward pass has written to it."""
+        return self._copy.read() if version_of(self._copy.tensor) == self._version else None
+
+
 class Save:
-    """A tensor kept for backward. Autograd holds the record in the tensor's stead, so both live equally long."""
+    """A tensor kept for backward. Autograd holds this record in the tensor's stead, so both live equally long.
 
-    tensor: "Tensor | None" = None  # None if it is the user's hooks, or autograd itself, that hold it
-    watched: "weakref.ref[Tensor] | None" = None  # autograd holds and checks it
-    geometry: Geometry | None = None  # the user's hooks hold it
-    fingerprint: int | None = None
+    The tensor is in one of three places. Usually it is in `tensor`. Under the user's own hooks they hold it, and
+    `geometry` says where it lies in its storage. A custom Function's node may keep it, and then it is only `watched`.
+    """
+
+    tensor: Tensor | None = None
+    geometry: Geometry | None = None
+    watched: "weakref.ref[Tensor] | None" = None
+    node_slot: "tuple[weakref.ref[Any], int] | None" = None  # where the node keeps a watched tensor
+    backup: Backup | None = None
+    checksum: StreamOrdered | None = None
     first_write: "Write | None" = None
-    disturbed = False  # a write has come near it
+    first_read = 0  # the serial number at which backward first read it
+    is_checksummed = False  # a checksum was taken, or found to be needless or impossible
     is_result = False  # an in-place operation saved what it wrote
+    is_unused = False  # batch norm saves its running statistics, and has no use for them while training
+    is_recomputed = False  # checkpointing drops it, and runs the operation again in backward
+    is_read_again = False  # that second run read the original, so a copy of the save would not help
     in_backward = False
-    is_read_again = False  # checkpointing recomputes from the original, so a copy of the save would not help
     shape: tuple[int, ...] = ()
-    dtype: "dtype"
+    dtype: dtype
 
-    def __init__(self, memory: Memory, place: Place, version: int, serial: int, step: int, slot: int) -> None:
-        self.memory = memory
+    def __init__(self, storage: Storage, place: Place, version: int, serial: int, slot: int) -> None:
+        self.storage = storage
         self.place = place
         self.version = version
         self.serial = serial
-        self.step = step
         self.slot = slot
 
-    def held(self) -> "Tensor | None":
+    def held(self) -> Tensor | None:
+        """The tensor, if a version check guards it."""
         return self.watched() if self.watched else self.tensor
 
+    def values(self) -> Tensor | None:
+        """What backward would read now, wherever it is kept."""
+        if self.geometry is not None and (storage := self.storage()) is not None:
+            return view_on(storage, self.dtype, self.geometry)
+        return self.held()
+
+    def is_stale(self) -> bool:
+        """Whether it would fail the version check."""
+        tensor = self.held()
+        if tensor is None:  # the original is dropped once a write has made a backup necessary
+            return self.backup is not None and self.geometry is None
+        return version_of(tensor) != self.version
+
     def later_writes(self) -> list["Write"]:
-        now = (self.serial, self.version)
-        writes = [write for write in (self.memory.writes or {}).values() if (write.serial, write.version) > now]
-        first = self.first_write
-        return sorted(writes, key=lambda write: (first is None or write.place.key != first.place.key, write.serial))
+        """The first write since the save, and then the latest from each other site."""
+        now, first = (self.serial, self.version), self.first_write
+        writes = [write for write in list((self.storage.writes or {}).values()) if (write.serial, write.version) > now]
+        if first is not None:
+            writes = [first, *(write for write in writes if write.place.key != first.place.key)]
+        return sorted(writes, key=lambda write: (write is not first, write.serial))
+
+    def without_tensors(self) -> "Save":
+        """A copy of the record that can be kept with no cost in memory."""
+        record = copy.copy(self)
+        record.tensor = record.backup = record.checksum = None
+        return record
 
 
 @dataclass(eq=False)
 class Write:
-    """One in-place write. It is `counted` if it moved the version that the saves of this memory are checked by."""
+    """One in-place write. It is `counted` if it moved the version that the saves on its storage are checked by."""
 
     place: Place
     serial: int = 0
@@ -110,23 +177,30 @@ class Write:
     by_out: bool = False
     to_leaf: bool = False
     outside_graph: bool = False  # under no_grad, to a tensor that requires grad
-    fresh_saved_bytes: int = 0  # what the operation itself allocated and saved, such as a mask
+    on_cpu: bool = True
 
 
-@dataclass
-class Clash:
-    """A fault as recorded. With no `save`, a write was refused or lost. With no `writes`, none was seen."""
+@dataclass(eq=False)
+class Fault:
+    """One fault as recorded. The report gathers the faults between two lines into one `Conflict`.
+
+    With no `save`, a write was refused or lost. With no `writes`, none was seen, and `nearest` is the closest place.
+    """
 
     save: Save | None
     writes: list[Write]
     nearest: Place
     silent: bool = False
     possible: bool = False
-    beside: bool = False  # the save is part of a storage, and its values are intact
+    beside: bool = False  # the save is part of a storage, and its own values are intact
+    had_backup: bool = False
+    from_earlier_batch: bool = False
+    from_earlier_update: bool = False  # the weights that it was computed from have been updated since
     current_version: int = 0
     nbytes: int = 0
     needed_by: str = ""
     refusal: str = ""  # PyTorch's message
+    obstacle: str = ""  # why its repair was given up
 
 
 @dataclass
@@ -136,6 +210,7 @@ class InplaceUse:
     write: Write
     producer: str  # what made the tensor that it overwrites
     was_saved: bool = False
+    was_tested: bool = False  # a whole backward pass has run since it first overwrote a saved tensor
     copies_input: bool = False
     kept: bool = False
     spared_bytes: int = 0

@@ -2,165 +2,235 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
-from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch._C import DisableTorchFunction, _are_functorch_transforms_active
-from torch._C._autograd import _top_saved_tensors_default_hooks
-from torch.autograd.function import BackwardCFunction
-from torch.nn import Parameter
 from torch.utils.checkpoint import checkpoint
-from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_inplace.tracking.ledger import take_fingerprints
-from lightning_inplace.tracking.node_saves import peeked, plain_saves_of
-from lightning_inplace.tracking.operations import Op, Operation
-from lightning_inplace.tracking.reach import WATCHED_SAVES
-from lightning_inplace.tracking.records import Save
-from lightning_inplace.tracking.tensors import copy_of, geometry_of, has_history, is_dense, node_of, tensors_in
+from lightning_inplace._torch.graph import hook_save, peeked, plain_saves_of, running_node
+from lightning_inplace._torch.state import Hooks, handed_value, without_function_modes
+from lightning_inplace._torch.tensors import geometry_of, has_history, is_dense, tensors_in, version_of
+from lightning_inplace.errors import version_message
+from lightning_inplace.gaps import Gaps
+from lightning_inplace.tracking.checksums import has_changed
+from lightning_inplace.tracking.faults import overwritten_fault, silent_fault, take_checksums, values_have_changed
+from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.observer import Intervention, Observers
+from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.reach import WATCHED_SAVES, BackwardPass, Reader
+from lightning_inplace.tracking.records import Fault, Save
+from lightning_inplace.tracking.threads import EngineThreads
 
-if TYPE_CHECKING:
-    from lightning_inplace.tracking.recorder import Recorder
 
-
-class UsersParcel(NamedTuple):
-    """What the user's own pack hook made, with our record of it."""
+class PackedByUser(NamedTuple):
+    """What the user's own pack hook made, with our record of the save and their unpack hook."""
 
     save: Save
     packed: object
     unpack: Callable[[Any], Tensor]
 
 
+class PackHook:
+    """The pack hook of one operation. Each has its own, so no thread can mistake another's operation for its own."""
+
+    __slots__ = ("_pack", "operation", "users_hooks")
+
+    def __init__(self, pack: Callable[..., object], operation: Operation, users_hooks: Hooks | None) -> None:
+        self._pack = pack
+        self.operation: Operation | None = operation  # cleared afterwards, since autograd keeps the hook
+        self.users_hooks = users_hooks
+
+    def __call__(self, tensor: Tensor) -> object:
+        return self._pack(self.operation, self.users_hooks, tensor)
+
+
 class SaveHooks:
-    def __init__(self, recorder: "Recorder") -> None:
-        self._recorder = recorder
-        # Checkpointing recomputes a tensor, and hands it over when an earlier save is unpacked.
-        self._recomputed = WeakIdKeyDictionary()
-        self.expected: list[tuple[weakref.ref[Any], Operation]] = []
+    """Records each save, and checks it when backward reads it. Faults that PyTorch lets through go to `notice`."""
 
-    def pack(self, tensor: Tensor) -> Save | UsersParcel:
-        recorder, began = self._recorder, perf_counter()
-        operation = recorder.operation
-        assert operation is not None
-        with DisableTorchFunction():
-            save = self._record(operation, tensor)
-            kept = copy_of(tensor) if recorder.copy_at_once and recorder.copy_at_once(save) else tensor
-            if kept is not tensor:
-                save.version = kept._version
-            if operation.users_hooks is None:
-                # Autograd keeps leaves and inputs themselves, so it follows `.data = ...`. An output would be a cycle.
-                itself = operation.version_before(kept) == save.version or not has_history(kept)
-                save.tensor = kept if itself else kept.detach()
-                self._announce(operation, save, tensor, kept)
-                recorder.overhead += perf_counter() - began
-                return save
-            if kept is tensor and is_dense(tensor):
-                save.geometry = geometry_of(tensor)
-        pack, unpack = operation.users_hooks
-        packed = pack(kept)
-        with DisableTorchFunction():
-            if save.in_backward and isinstance(packed, Tensor):
-                self._recomputed[packed] = save
+    def __init__(
+        self,
+        ledger: Ledger,
+        observers: Observers,
+        intervention: Intervention,
+        gaps: Gaps,
+        notice: Callable[[Fault], None],
+        check_silent: bool,
+    ) -> None:
+        self._ledger, self._observers, self._intervention, self._gaps = ledger, observers, intervention, gaps
+        self._notice, self._check_silent = notice, check_silent
+        # Checkpointing recomputes a tensor, and hands it over when an earlier save is unpacked. Keyed by its id.
+        self._recomputed: dict[int, tuple[weakref.ref[Tensor], Save]] = {}
+
+    def pack(self, operation: Operation, users_hooks: Hooks | None, tensor: Tensor) -> object:
+        began = perf_counter()
+        try:
+            with without_function_modes():
+                save = self._ledger.add_save(operation, tensor)
+                if users_hooks is None:
+                    save.tensor = _reference_to(tensor, operation)
+                    self._announce(operation, save, tensor, tensor)
+                    self._observers.overhead += perf_counter() - began
+                    return save
+        except Exception:
+            self._gaps.internal_error("record a saved tensor")
+            return _unrecorded(tensor, users_hooks)
+        packed = users_hooks[0](tensor)
+        with without_function_modes(), self._gaps.guarding("record a saved tensor"):
+            self._note_users_packing(save, tensor, packed, users_hooks)
             self._announce(operation, save, tensor, packed)
-        return UsersParcel(save, packed, unpack)
+        return PackedByUser(save, packed, users_hooks[1])
 
-    def unpack(self, parcel: Save | UsersParcel) -> Tensor:
-        recorder = self._recorder
+    def unpack(self, packed: Any) -> Tensor:
         if (found := peeked.get()) is not None:
-            found.append(parcel)
+            found.append(packed)
             return Tensor()
-        if type(parcel) is not Save:
-            return self._unpack_users(parcel)  # type: ignore[arg-type]
-        tensor = parcel.tensor
-        assert tensor is not None
-        with DisableTorchFunction():
-            if tensor._version != parcel.version:
-                return recorder.faults.stale(parcel, tensor)
-            if parcel.fingerprint is not None:
-                recorder.faults.compare_values(parcel, tensor)
-        for listener in recorder.on.unpacked:
-            listener(parcel)
+        if type(packed) is not Save:
+            return self._unpack_users(packed) if type(packed) is PackedByUser else packed()
+        tensor = packed.tensor
+        with without_function_modes():
+            if tensor is None or version_of(tensor) != packed.version:
+                tensor = self._read_overwritten(packed)
+            elif packed.checksum is not None and self._check_silent:
+                self._look_for_change(packed)
+        self._note_read(packed)
         return tensor
 
-    def adopt(self, operation: Operation, result: object) -> None:
-        """Takes over what a custom Function has just saved."""
-        nodes = map(node_of, tensors_in(result, depth=1))
-        node: Any = next((node for node in nodes if isinstance(node, BackwardCFunction)), None)
-        if node is not None and node._sequence_nr() >= operation.first_node:
-            self._adopt_node(operation, node)
+    def adopt(self, operation: Operation, node: Any) -> None:
+        """Takes over what a custom Function has saved.
 
-    def expect(self, node: Any, op: Op, caller: FrameType) -> None:
-        """For a custom Function whose call was not intercepted. Its saves are adopted before the next operation."""
-        recorder = self._recorder
-        if _top_saved_tensors_default_hooks(False) is None and not _are_functorch_transforms_active():
-            operation = Operation(op, (), {}, recorder.call, caller, recorder.ledger.serial, node._sequence_nr())
-            operation.place.end_node = operation.first_node + 1
-            del operation.frame
-            self.expected.append((weakref.ref(node), operation))
-
-    def adopt_expected(self) -> None:
-        recorder, outer = self._recorder, self._recorder.operation
-        expected, self.expected = self.expected, []
-        try:
-            with DisableTorchFunction():
-                for reference, operation in expected:
-                    node, recorder.operation = reference(), operation
-                    if node is not None and node.to_save is not None:  # its `forward` is still running
-                        self.expected.append((reference, operation))
-                    elif node is not None:
-                        self._adopt_node(operation, node)
-        except Exception:
-            recorder.stumbled()
-        recorder.operation = outer
-
-    def _adopt_node(self, operation: Operation, node: Any) -> None:
-        """Hooks hand backward a new tensor object, without the `.grad` and attributes that a Function may rely on.
-
-        So tensors that have those stay with autograd, and are only watched.
+        Hooks hand backward a new tensor object, without the `.grad` and attributes that a Function may rely on. So
+        tensors that have those stay with autograd, and are only watched.
         """
-        patched = self._recorder.patched_here and self._recorder.patched_here(operation)
-        for raw, tensor in plain_saves_of(node):
-            special = (tensor.requires_grad and not has_history(tensor)) or vars(tensor) or type(tensor) is not Tensor
-            if special and not (patched and not isinstance(tensor, Parameter)):
-                save = self._record(operation, tensor)
-                save.watched = weakref.ref(tensor)
+        for index, tensor in plain_saves_of(node):
+            is_leaf = tensor.requires_grad and not has_history(tensor)
+            if is_leaf or vars(tensor) or type(tensor) is not Tensor:
+                save = self._ledger.add_save(operation, tensor)
+                save.watched, save.node_slot = weakref.ref(tensor), (weakref.ref(node), index)
                 node.metadata.setdefault(WATCHED_SAVES, []).append(save)
                 self._announce(operation, save, tensor, tensor)
             else:
-                raw.register_hooks(self.pack, self.unpack)
+                hook = PackHook(self.pack, operation, None)
+                hook_save(node, index, hook, self.unpack)
+                hook.operation = None
 
-    def _record(self, operation: Operation, tensor: Tensor) -> Save:
-        save = self._recorder.ledger.add_save(operation, tensor)
-        if operation.targets and operation.version_before(tensor) not in (None, save.version):
-            save.is_result = True
-        if self._recorder.passes:
-            save.in_backward = True
-        return save
+    def take_over(self, save: Save) -> None:
+        """Brings a watched save under our hooks once it is stale, when it could only have failed anyway."""
+        if save.node_slot is not None and (node := save.node_slot[0]()) is not None:
+            node.metadata[WATCHED_SAVES].remove(save)
+            # The hook outlives the save, so it must not hold it.
+            hook_save(node, save.node_slot[1], partial(next, iter([save])), self.unpack)
+            save.watched = save.node_slot = None
 
     def _announce(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
+        if save.storage.exposure is not None:
+            take_checksums(save.storage, self._check_silent)
         try:
-            if save.memory.exposure is not None:
-                take_fingerprints(save.memory)
-            for listener in self._recorder.on.saved:
-                listener(operation, save, tensor, kept)
+            self._intervention.after_save(operation, save)
         except Exception:
-            self._recorder.stumbled()
+            self._gaps.internal_error("back up a saved tensor")
+        self._observers.tell(self._observers.saved, operation, save, tensor, kept)
 
-    def _unpack_users(self, parcel: UsersParcel) -> Tensor:
-        """PyTorch checks nothing here, so a change is only noted."""
-        recorder = self._recorder
-        for listener in recorder.on.unpacked:
-            listener(parcel.save)
-        tensor = parcel.unpack(parcel.packed)
-        if isinstance(tensor, Tensor):
-            with DisableTorchFunction():
-                save, memory = parcel.save, recorder.ledger.find(tensor)
-                if memory is not save.memory:
-                    save = self._recomputed.get(tensor, save)
-                elif getattr(parcel.unpack, "__module__", None) == checkpoint.__module__:
-                    save.is_read_again = True
-                if save.fingerprint is not None and memory is save.memory:
-                    recorder.faults.compare_values(save, tensor)
+    def _note_users_packing(self, save: Save, tensor: Tensor, packed: object, users_hooks: Hooks) -> None:
+        kept = tensors_in(packed)
+        was_copied = kept and all(self._ledger.find(each) is not save.storage for each in kept)
+        if is_dense(tensor) and not was_copied:
+            save.geometry = geometry_of(tensor)
+        save.is_recomputed = not kept and getattr(users_hooks[1], "__module__", None) == checkpoint.__module__
+        if save.in_backward and isinstance(packed, Tensor):
+            key = id(packed)
+            self._recomputed[key] = weakref.ref(packed, partial(self._recomputed.pop, key)), save
+
+    def _note_read(self, save: Save) -> None:
+        save.first_read = save.first_read or self._ledger.serial
+        if self._observers.unpacked:
+            self._observers.tell(self._observers.unpacked, save)
+
+    def _read_overwritten(self, save: Save) -> Tensor:
+        """This is the very point at which PyTorch would raise."""
+        backward = _running_pass()
+        describe = partial(overwritten_fault, self._ledger, save, Reader(running_node(), certain=True), backward)
+        backup = self._substitute(save, describe)
+        if backup is None:
+            if backward is not None:
+                backward.failed_save = save
+            raise RuntimeError(_failed_check(save))
+        uncounted = [write for write in save.later_writes()[:1] if not write.counted]
+        if self._check_silent and save.checksum is not None and (uncounted or save.storage.exposure):
+            with self._gaps.guarding("compare a saved tensor's values"):
+                if has_changed(save.checksum, backup):  # an unchecked write came before the backup
+                    fault = self._silent_fault(save)
+                    fault.writes = uncounted
+                    self._notice(fault)
+        return backup
+
+    def _substitute(self, save: Save, describe: Callable[[], Fault]) -> Tensor | None:
+        try:
+            return self._intervention.substitute(save, describe)
+        except Exception:
+            self._gaps.internal_error("decide on a repair")
+            return None
+
+    def _silent_fault(self, save: Save) -> Fault:
+        return silent_fault(self._ledger, save, running_node(), _running_pass())
+
+    def _look_for_change(self, save: Save) -> None:
+        with self._gaps.guarding("compare a saved tensor's values"):
+            if values_have_changed(save):
+                self._notice(self._silent_fault(save))
+
+    def _unpack_users(self, packed: PackedByUser) -> Tensor:
+        """PyTorch checks nothing under the user's hooks, so a change is told by the values."""
+        save = packed.save
+        self._note_read(save)
+        tensor = packed.unpack(packed.packed)
+        with without_function_modes(), self._gaps.guarding("compare a saved tensor's values"):
+            storage = self._ledger.find(tensor) if isinstance(tensor, Tensor) else None
+            if storage is save.storage:
+                save.is_read_again = save.is_recomputed
+            elif id(tensor) in self._recomputed:
+                save = self._recomputed[id(tensor)][1]
+            if storage is save.storage and values_have_changed(save):
+                fault = self._silent_fault(save)
+                if (backup := self._substitute(save, lambda: fault)) is not None:
+                    return backup
+                self._notice(fault)
         return tensor
+
+
+def _running_pass() -> BackwardPass | None:
+    threads: EngineThreads | None = handed_value()
+    return None if threads is None else threads.passes[-1]
+
+
+def _reference_to(tensor: Tensor, operation: Operation) -> Tensor:
+    """What to hold for a saved tensor, so that it behaves as it would in autograd's own hands."""
+    # Autograd holds an input or a leaf itself, and so sees a later `.data = ...`.
+    if operation.version_before(tensor) == version_of(tensor) or not has_history(tensor):
+        return tensor
+    # An output holds its node, so holding it from that node would make a cycle. An alias shares its version counter.
+    return tensor.detach()
+
+
+def _failed_check(save: Save) -> str:
+    tensor = save.tensor
+    if tensor is not None:
+        return version_message(tensor.type(), save.shape, version_of(tensor), save.version)
+    last_write = save.storage.last_write
+    return version_message(str(save.dtype), save.shape, last_write.version if last_write else -1, save.version)
+
+
+def _unrecorded(tensor: Tensor, users_hooks: Hooks | None) -> Callable[[], Tensor]:
+    """A function that gives the tensor back, with the check that PyTorch would have made."""
+    if users_hooks is not None:
+        return partial(users_hooks[1], users_hooks[0](tensor))
+    with without_function_modes():
+        kept, version = tensor.detach() if has_history(tensor) else tensor, version_of(tensor)
+
+    def checked() -> Tensor:
+        if version_of(kept) != version:
+            raise RuntimeError(version_message(kept.type(), kept.shape, version_of(kept), version))
+        return kept
+
+    return checked

@@ -1,0 +1,156 @@
+"""The attributes of torch that are replaced while tracking is on, because no function mode sees their calls."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import update_wrapper
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch._dynamo import eval_frame
+from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
+
+AnyFunction = Callable[..., Any]
+# Gets the original function, the arguments and the keywords of a call.
+Handler = Callable[[AnyFunction, tuple[Any, ...], dict[str, Any]], Any]
+
+_ABSENT = object()
+APPLY_IS_NATIVE = not isinstance(vars(Function)["apply"], classmethod)
+
+
+@dataclass(frozen=True)
+class Target:
+    """One attribute. `reveals` says what goes unseen without it, and is empty if torch may rightly lack it."""
+
+    owner: Any
+    name: str
+    reveals: str = ""
+
+
+MODULE_CALL = Target(torch.nn.Module, "_call_impl", "module calls")
+MODULE_COMPILE = Target(torch.nn.Module, "compile")
+BACKWARD = Target(torch.autograd, "_engine_run_backward", "backward passes")
+OPTIMIZER_STEPPED = Target(torch.optim.Optimizer, "_optimizer_step_code", "optimizer steps")
+ZERO_GRAD = Target(torch.optim.Optimizer, "zero_grad")
+COMPILER_SWITCH = Target(eval_frame, "_maybe_set_eval_frame", "the start and end of compiled code")
+JIT_SCRIPT = Target(torch.jit, "script")
+SCRIPT_METHOD = Target(getattr(torch, "ScriptMethod", object), "__call__")
+SCRIPT_FUNCTION = Target(getattr(torch._C, "ScriptFunction", object), "__call__")
+BUFFER_BROADCAST = Target(torch.distributed, "_broadcast_coalesced")
+CHECKPOINT_INPUT = Target(torch.utils.checkpoint, "_make_saved_tensor")
+DISABLE_HOOKS = Target(torch.autograd.graph, "disable_saved_tensors_hooks")
+HAS_TORCH_FUNCTION = Target(torch.overrides, "has_torch_function")
+# An `apply` that was bound earlier, as in `swish = Swish.apply`, must be caught too. One that is written in Python
+# calls this base class through super(). A native one gives itself away only when its `forward` saves.
+FUNCTION_APPLY = Target(Function if APPLY_IS_NATIVE else _SingleLevelFunction, "apply", "custom Functions")
+SAVE_FOR_BACKWARD = Target(FunctionCtx, "save_for_backward")
+
+
+def is_compiled_entry(code: CodeType) -> bool:
+    """True for the function of dynamo's that stands around each call of compiled code."""
+    return code.co_name == "compile_wrapper"
+
+
+def function_class_of(context: Any) -> type:
+    """The custom Function whose `forward` was given this context."""
+    return context._forward_cls  # type: ignore[no-any-return]
+
+
+def _native_apply(function_class: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return super(_SingleLevelFunction, function_class).apply(*args, **kwargs)
+
+
+class _Replacement:
+    """One replaced attribute.
+
+    If another library wraps our wrapper, removing ours would remove theirs. So ours stays in their chain, and only
+    passes calls on from then on.
+    """
+
+    def __init__(self, target: Target, handler: Handler) -> None:
+        self._target, self._handler = target, handler
+        self._original: Any = None
+        self._wrapper: Any = None
+        self._is_installed = False
+
+    def install(self) -> None:
+        target = self._target
+        found = vars(target.owner).get(target.name, _ABSENT)
+        if found is _ABSENT and target is not FUNCTION_APPLY:
+            return
+        if found is not self._original and found is not self._wrapper:
+            self._original, self._wrapper = found, self._wrap(found)
+        self._is_installed = True
+        setattr(target.owner, target.name, self._wrapper)
+
+    def remove(self) -> None:
+        target = self._target
+        self._is_installed = False
+        if self._wrapper is not None and vars(target.owner).get(target.name) is self._wrapper:
+            if self._original is _ABSENT:
+                delattr(target.owner, target.name)
+            else:
+                setattr(target.owner, target.name, self._original)
+
+    def _wrap(self, found: Any) -> Any:
+        is_apply, handler = self._target is FUNCTION_APPLY, self._handler
+        original = getattr(found, "__func__", _native_apply) if is_apply else found
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self._is_installed and self._wrapper is attribute:
+                return handler(original, args, kwargs)
+            return original(*args, **kwargs)
+
+        update_wrapper(wrapper, Function.apply if is_apply else original)
+        attribute: Any = classmethod(wrapper) if is_apply else wrapper
+        return attribute
+
+
+class Replacements:
+    """Attributes that are replaced together, for as long as any thread needs them and none has lifted them."""
+
+    def __init__(self, handlers: dict[Target, Handler]) -> None:
+        self._targets = list(handlers)
+        self._replacements = [_Replacement(target, handler) for target, handler in handlers.items()]
+        self._users: set[object] = set()
+        self._lifters: set[object] = set()
+        self._are_installed = False
+        self._lock = threading.RLock()
+
+    def missing(self) -> list[Target]:
+        """The attributes that tracking needs, and that this torch lacks."""
+        return [each for each in self._targets if each.reveals and not hasattr(each.owner, each.name)]
+
+    def acquire(self, user: object) -> None:
+        self._change(self._users.add, user)
+
+    def release(self, user: object) -> None:
+        self._change(self._users.discard, user)
+
+    def lift(self, lifter: object) -> None:
+        """Puts the originals back until `lower`, for a compiler that would otherwise trace our wrappers."""
+        self._change(self._lifters.add, lifter)
+
+    def lower(self, lifter: object) -> None:
+        self._change(self._lifters.discard, lifter)
+
+    def reset(self) -> None:
+        """For a forked child, in which the threads that held the lock or needed the attributes are gone."""
+        self._lock = threading.RLock()
+        self._lifters.clear()
+        self._change(lambda _: self._users.clear(), None)
+
+    def _change(self, change: Callable[[object], None], who: object) -> None:
+        with self._lock:
+            change(who)
+            are_wanted = bool(self._users) and not self._lifters
+            # With no user left they are always removed, in case Ctrl-C cut an earlier change short.
+            if are_wanted != self._are_installed or not self._users:
+                for replacement in self._replacements:
+                    if are_wanted:
+                        replacement.install()
+                    else:
+                        replacement.remove()
+                self._are_installed = are_wanted

@@ -1,0 +1,74 @@
+"""The state that torch keeps for each thread: function modes, saved-tensor hooks and the running transform."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+_C: Any = torch._C
+
+# Context managers that hide our own torch calls from function modes, and from dispatch modes.
+without_function_modes = _C.DisableTorchFunction
+without_dispatch_modes = _C._DisableTorchDispatch
+
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+any_autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+push_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
+pop_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+_top_hooks = _C._autograd._top_saved_tensors_default_hooks
+
+_FAKE, _PROXY = _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY
+_BACKWARD_KEY = "lightning_inplace"
+
+
+def top_hooks() -> Hooks | None:
+    """The innermost saved-tensor hooks, which are the only ones that run."""
+    return _top_hooks(False)  # type: ignore[no-any-return]
+
+
+def is_tracing() -> bool:
+    """True while `jit.trace`, `torch.export` or an ONNX export records this thread. They would record our work too."""
+    if _C._is_tracing():
+        return True
+    return bool(_C._len_torch_dispatch_stack() and (_C._get_dispatch_mode(_FAKE) or _C._get_dispatch_mode(_PROXY)))
+
+
+def place_mode(mode: TorchFunctionMode, on: bool) -> bool:
+    """Puts the mode on this thread's stack, beneath the user's modes, or takes it off. Returns whether it was on."""
+    others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    was_on = mode in others
+    if was_on:
+        others.remove(mode)
+    if on:
+        # The mode behind `torch.set_default_device` insists on being lowest.
+        has_device_mode = others and type(others[0]).__name__ == "DeviceContext"
+        others.insert(1 if has_device_mode else 0, mode)
+    for each in others:
+        _C._push_on_torch_function_stack(each)
+    return was_on
+
+
+@contextmanager
+def handed_to_engine(value: object) -> Iterator[None]:
+    """Makes `value` visible on each thread that the engine uses for a backward pass begun inside this block."""
+    outer = handed_value()
+    _C._stash_obj_in_tls(_BACKWARD_KEY, value)
+    try:
+        yield
+    finally:
+        if outer is None and hasattr(_C, "_remove_obj_from_tls"):
+            _C._remove_obj_from_tls(_BACKWARD_KEY)
+        else:
+            _C._stash_obj_in_tls(_BACKWARD_KEY, outer)
+
+
+def handed_value() -> Any:
+    return _C._get_obj_in_tls(_BACKWARD_KEY) if _C._is_key_in_tls(_BACKWARD_KEY) else None

@@ -1,0 +1,153 @@
+"""Questions about tensors that must have an answer for every layout and subclass."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import is_dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_inplace._torch.state import without_dispatch_modes
+
+# Offset, shape and strides.
+Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_DEEPEST_NESTING = 8
+
+# How many writes PyTorch has counted. All views of a tensor share the count.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def tensors_in(value: object, depth: int = _DEEPEST_NESTING) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    items: Iterable[object]
+    if isinstance(value, (tuple, list)):
+        items = value
+    elif isinstance(value, Mapping):
+        items = value.values()
+    elif is_dataclass(value):
+        items = [getattr(value, name, None) for name in value.__dataclass_fields__]
+    else:
+        return []
+    return [tensor for item in items for tensor in tensors_in(item, depth - 1)] if depth else []
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """True for a parameter's views too."""
+    base = base_of(tensor)
+    return type(base) is not Tensor and isinstance(base, torch.nn.Parameter)
+
+
+def has_history(tensor: Tensor) -> bool:
+    """Asking raises for a view made under no_grad whose base has changed since."""
+    try:
+        return not tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
+def node_of(tensor: Tensor) -> Any:
+    """The tensor's `grad_fn`. Never ask for every operation: a long chain of touched nodes crashes on release."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
+def raw_storage(tensor: Tensor) -> Any:
+    """The object that all aliases of the tensor share. A sparse tensor has no one storage, and stands for itself."""
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:
+        return tensor
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """True if strides over one readable storage describe the tensor."""
+    return (
+        tensor.layout is torch.strided
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__  # type: ignore[comparison-overlap, unused-ignore]
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    )
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tensor.shape
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    return int(tensor.storage_offset()), tensor.shape, tensor.stride()
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor, less its repeated rows."""
+    if tensor.layout is not torch.strided or tensor.is_nested or 0 not in tensor.stride() or not is_dense(tensor):
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def viewed_bytes(tensor: Tensor) -> int:
+    if tensor.layout is torch.strided:
+        tensor = tensor if tensor.is_contiguous() else without_repeats(tensor.detach())
+    elif tensor.is_sparse:
+        return tensor._values().nbytes + tensor._indices().nbytes
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return sum(part.nbytes for part in (tensor.detach().values(), tensor.crow_indices(), tensor.col_indices()))
+    return tensor.numel() * tensor.element_size()
+
+
+def storage_bytes(tensor: Tensor) -> int:
+    storage = raw_storage(tensor)
+    return viewed_bytes(tensor) if storage is tensor else int(storage.nbytes())
+
+
+def extent(tensor: Tensor) -> int:
+    """How many elements of its storage lie before the end of a dense tensor."""
+    span = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.storage_offset()) + span + 1 if tensor.numel() else 0
+
+
+def view_on(storage: torch.UntypedStorage, dtype: torch.dtype, geometry: Geometry) -> Tensor | None:
+    """A new tensor on the storage. None if its owner has freed the memory, as sharding does."""
+    if not storage.nbytes():  # set_ would allocate it again
+        return None
+    with without_dispatch_modes():
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
+
+
+def may_write_arguments(function: Any) -> bool:
+    """True for an operator from `torch.ops` whose schema says that it writes."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return any(schema.is_mutable for schema in function._schemas.values())
+    return isinstance(function, torch._ops.OpOverload) and bool(function._schema.is_mutable)
+
+
+def gradient_hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
+    """The tensor's own tables of hooks, by handle id. The first is that of `register_hook`, if it was ever called."""
+    tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    return [table for table in tables if table is not None]
+
+
+def cut_history(tensor: Tensor) -> None:
+    """Makes the tensor a leaf again, even if it is a view."""
+    base = base_of(tensor)
+    base.detach_()
+    if base is not tensor:
+        torch._C._swap_tensor_impl(tensor, tensor.detach())  # type: ignore[attr-defined, unused-ignore]
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors on one storage have an element in common."""
+    if not (is_dense(first) and is_dense(second)) or first.element_size() != second.element_size():
+        return True
+    marks = torch.zeros(max(extent(first), extent(second)), dtype=torch.bool, device="cpu")
+    marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())

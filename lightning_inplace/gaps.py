@@ -1,0 +1,56 @@
+"""What happens when this package's own code fails: the run goes on, and the report says what was not checked."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("lightning_inplace")
+
+RAISE_VARIABLE = "LIGHTNING_INPLACE_RAISE_INTERNAL"
+
+
+class InternalError(BaseException):
+    """A failure of our own, raised only on request. It is no `Exception`, so no handler hides it from a test."""
+
+
+class Gaps:
+    """The gaps in one run's tracking, each in a sentence."""
+
+    def __init__(self) -> None:
+        self.sentences: list[str] = []
+        # True once the records may be wrong, and not only incomplete. Then no write can be called safe.
+        self.records_are_unreliable = False
+        self._failed_tasks: set[str] = set()
+
+    def add(self, sentence: str) -> None:
+        if sentence not in self.sentences:
+            self.sentences.append(sentence)
+
+    def internal_error(self, task: str) -> None:
+        """Call this while handling the exception. `task` completes "could not ..."."""
+        error = sys.exc_info()[1]
+        if os.environ.get(RAISE_VARIABLE):
+            raise InternalError(f"lightning-inplace could not {task}") from error
+        self.records_are_unreliable = True
+        if task not in self._failed_tasks:
+            self._failed_tasks.add(task)
+            log.warning("lightning-inplace could not %s", task, exc_info=True)
+            self.add(f"lightning-inplace could not {task} ({type(error).__name__}: {error}).")
+
+    @contextmanager
+    def guarding(self, task: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.internal_error(task)
+
+
+@contextmanager
+def logging_io_errors(task: str) -> Iterator[None]:
+    """For files, terminals and the network. Their libraries raise errors of many classes, and none may end a run."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("lightning-inplace could not %s: %s: %s", task, type(error).__name__, error)

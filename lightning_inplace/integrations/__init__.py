@@ -1,0 +1,1 @@
+"""The front ends. Each tells a `Run` where its steps begin and end."""

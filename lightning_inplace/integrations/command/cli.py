@@ -1,0 +1,92 @@
+"""The `lightning-inplace` command. Nothing here imports torch: that is left to the script."""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+from lightning_inplace import environment
+from lightning_inplace.integrations.command import launcher
+from lightning_inplace.integrations.command.script import TrackedScript
+from lightning_inplace.options import DEFAULT_STEPS, Options, absolute_folder, parse_steps
+
+_USAGE = """%(prog)s [options] SCRIPT [ARGS ...]
+       %(prog)s [options] -m MODULE [ARGS ...]"""
+
+_DESCRIPTION = """\
+Runs a training script as Python would, and names the lines behind PyTorch's
+"modified by an inplace operation" error. The script needs no edit, and may use
+plain PyTorch, Lightning, Fabric, Accelerate or Hugging Face's Trainer."""
+
+_EPILOG = """\
+Options go before SCRIPT. What follows it is passed to the script, and the exit
+status is the script's own.
+
+examples:
+  lightning-inplace train.py --lr 0.01
+  lightning-inplace --fix --steps 50 -m project.train
+  torchrun --nproc-per-node 2 -m lightning_inplace train.py"""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    command = given.command[1:] if given.command[:1] == ["--"] else given.command
+    if not command:
+        parser.error("name the module to run" if given.is_module else "name the script to run")
+    if not given.is_module and not os.path.exists(command[0]):
+        parser.error(f"cannot find the script {command[0]!r}. To run a module, put -m before its name")
+    try:
+        script = TrackedScript(_export(given))
+    except ValueError as error:
+        parser.error(str(error))
+    with launcher.hidden_from_tracebacks(), script:
+        (launcher.run_module if given.is_module else launcher.run_script)(command[0], command[1:])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-inplace",
+        usage=_USAGE,
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument(
+        "--steps",
+        type=_checked_steps,
+        metavar="N",
+        help=f"track the first N training steps, or 'all', and then only hold the patches (default: {DEFAULT_STEPS})",
+    )
+    parser.add_argument(
+        "--dirpath",
+        metavar="DIR",
+        help="folder or URL for report.json, fix.diff and the TensorBoard events (default: inplace/ in the Trainer's "
+        "log folder, or else in the working directory)",
+    )
+    parser.add_argument(
+        "--fix",
+        action="store_true",
+        help="repair the fault, train on, and write fix.diff for git apply",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _checked_steps(text: str) -> str:
+    try:
+        parse_steps(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _export(given: argparse.Namespace) -> Options:
+    """Sets the variables that give a guard to every Trainer, in this process and in those that it starts."""
+    os.environ[environment.SWITCH] = "fix" if given.fix else "1"
+    if given.steps is not None:
+        os.environ[environment.STEPS] = given.steps
+    if dirpath := Options(dirpath=given.dirpath or os.environ.get(environment.DIRPATH) or None).folder:
+        os.environ[environment.DIRPATH] = absolute_folder(dirpath)
+    return Options(**environment.options() or {})

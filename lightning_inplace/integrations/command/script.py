@@ -1,0 +1,86 @@
+"""Tracks a script that has no Lightning Trainer.
+
+Whatever needs torch is imported only after the script has imported torch itself, so that variables which the script
+sets first, such as OMP_NUM_THREADS, still take effect.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from lightning_inplace.errors import fault_behind
+from lightning_inplace.integrations.command.import_hook import after_import
+from lightning_inplace.options import Options
+
+if TYPE_CHECKING:
+    from lightning_inplace.integrations.loop import Loop
+
+_GUARD = "lightning_inplace.integrations.lightning.guard"
+# If it is our own code that brings torch in, that code is only half loaded when torch is ready.
+_BRING_TORCH_IN = ["torch", "lightning_inplace.integrations.plain", "lightning_inplace.repair.outside", _GUARD]
+
+
+class TrackedScript:
+    """A context manager around the script, or around the `torch.multiprocessing.spawn` worker of this rank."""
+
+    def __init__(self, options: Options, rank: int | None = None) -> None:
+        self._options, self._rank = options, rank
+        self._home, self._process = os.getcwd(), os.getpid()
+        self._loop: Loop | None = None
+        self._has_trainer = self._has_workers = False
+
+    def __enter__(self) -> None:
+        # The first Trainer loads the guard, through Lightning's entry point.
+        after_import([_GUARD], self._yield_to_guard)
+        after_import(_BRING_TORCH_IN, self._start)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._has_trainer or os.getpid() != self._process:  # a forked child comes this way too
+            return
+        ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
+        if not self._stop(None if ended_well else error) and ended_well and not self._has_workers:
+            print("lightning-inplace: no step was tracked, and none failed", file=sys.stderr)
+
+    def _start(self) -> None:
+        import torch.multiprocessing  # noqa: F401
+
+        from lightning_inplace.integrations.loop import Loop
+
+        if self._has_trainer:
+            return
+        spawning = vars(sys.modules["torch.multiprocessing.spawn"])
+        spawning["start_processes"] = partial(self._start_workers, spawning["start_processes"])
+        self._loop = Loop(self._options, None, "lightning-inplace --fix", "--steps {0}", self._home, self._rank)
+        self._loop.open()
+
+    def _stop(self, error: BaseException | None) -> bool:
+        """Returns whether there was anything to report."""
+        loop, self._loop = self._loop, None
+        if loop is None:
+            return False
+        if loop.is_idle and not loop.run.report.conflicts and fault_behind(error) is None:
+            loop.run.abandon()
+            return False
+        loop.close(error)
+        return True
+
+    def _start_workers(self, start: Callable[..., Any], fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._has_workers = True
+        return start(partial(_run_worker, self._options, fn), *args, **kwargs)
+
+    def _yield_to_guard(self) -> None:
+        self._has_trainer = True
+        loop = self._loop
+        if loop is not None and not (loop.has_trained or loop.run.report.conflicts):
+            loop.is_idle = True  # a trial call of the model is no loop of the script's own
+        self._stop(None)
+
+
+def _run_worker(options: Options, work: Callable[..., object], index: int, *args: object) -> None:
+    with TrackedScript(options, rank=index):
+        work(index, *args)

@@ -1,0 +1,1 @@
+"""InplaceGuard: the only part that imports Lightning."""

@@ -1,0 +1,91 @@
+"""Every private name of Lightning's that the guard uses. No public hook can run a step again."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, reduce
+from importlib import import_module
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_inplace.repair.replay.snapshot import Snapshot
+
+# Runs one step, given the function that does so once and the arguments of `training_step`.
+RunStep = Callable[[Callable[[], Any], dict[str, Any]], Any]
+
+_NEEDED = (
+    "fit_loop.epoch_loop.automatic_optimization._make_closure",
+    "fit_loop.epoch_loop.automatic_optimization.optim_progress",
+    "fit_loop.epoch_loop.manual_optimization.run",
+    "fit_loop.epoch_loop.manual_optimization.optim_step_progress",
+    "fit_loop.epoch_loop._results",
+)
+
+
+def standalone_callback_class() -> type:
+    """`pytorch_lightning.Callback`, imported so that Lightning's messages stay on the logger that has them."""
+    messages: Any = import_module("lightning_utilities.core.rank_zero")
+    logger = messages.log
+    callback: type = import_module("pytorch_lightning").Callback
+    messages.log = logger
+    return callback
+
+
+def missing_name(trainer: Trainer) -> str | None:
+    for path in _NEEDED:
+        try:
+            reduce(getattr, path.split("."), trainer)
+        except AttributeError:
+            return f"trainer.{path}"
+    return None
+
+
+def wrap_steps(trainer: Trainer, run_step: RunStep) -> Callable[[], None]:
+    """Sends each step through `run_step`, and returns the function that undoes this."""
+    loops = trainer.fit_loop.epoch_loop
+    automatic, manual = loops.automatic_optimization, loops.manual_optimization
+    make_closure, run_manual = automatic._make_closure, manual.run
+
+    def guarded_closure(kwargs: Any, *args: Any) -> Any:
+        inner = make_closure(kwargs, *args)
+        outer = copy.copy(inner)  # wrapping `inner` itself would make a cycle that keeps the batch alive
+        outer.closure = partial(run_step, inner.closure, kwargs)  # type: ignore[method-assign]
+        return outer
+
+    def guarded_run(kwargs: Any) -> Any:
+        return run_step(partial(run_manual, kwargs), kwargs)
+
+    def unwrap() -> None:
+        del automatic._make_closure, manual.run
+
+    automatic._make_closure, manual.run = guarded_closure, guarded_run  # type: ignore[method-assign, assignment]
+    return unwrap
+
+
+def keep_loop_state(trainer: Trainer, snapshot: Snapshot) -> None:
+    """What `self.log` has gathered, and the counters behind `global_step`."""
+    loops = trainer.fit_loop.epoch_loop
+    snapshot.keep(loops._results, whole=True)
+    snapshot.keep_bindings(loops._results)
+    if trainer.lightning_module.automatic_optimization:
+        snapshot.keep(loops.automatic_optimization.optim_progress)
+    else:
+        snapshot.keep(loops.manual_optimization.optim_step_progress)
+
+
+def close_optimizer_step(trainer: Trainer) -> None:
+    """A manual step that raised inside `optimizer.step(closure)` has left the profiler's action open."""
+    if not trainer.lightning_module.automatic_optimization:
+        with suppress(ValueError):  # the profilers' word for an action that is not open
+            trainer.profiler.stop("optimizer_step")  # type: ignore[attr-defined]
+
+
+def drops_gradients_first(trainer: Trainer, model: LightningModule, batch_index: int) -> bool:
+    """Whether this step will set the optimizer's gradients to None before its backward."""
+    stock = type(model).optimizer_zero_grad.__module__.startswith(("lightning.", "pytorch_lightning."))
+    return model.automatic_optimization and stock and batch_index % trainer.accumulate_grad_batches == 0
+
+
+def file_writer(logger: Any) -> Any:
+    return logger.experiment._get_file_writer()

@@ -1,0 +1,44 @@
+"""Where the files and events of a `fit` go."""
+
+import os
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_inplace.gaps import logging_io_errors
+from lightning_inplace.integrations.lightning import internals
+from lightning_inplace.options import absolute_folder
+from lightning_inplace.output.folders import claim_folder
+from lightning_inplace.output.publisher import Publisher
+
+
+def open_publisher(trainer: Trainer, dirpath: str | None) -> Publisher:
+    """A rank other than the first writes only if it cannot reach the first, and then into a folder of its own."""
+    if not trainer.is_global_zero:
+        home = dirpath or os.path.join(trainer.default_root_dir, "inplace")
+        return Publisher(claim_folder(f"{home}/rank_{trainer.global_rank}", beside=""))
+    board, folder = _logger(trainer, "TensorBoardLogger"), None
+    with logging_io_errors("prepare its folder"):
+        # Other loggers have no folder for the run, or name one that all runs share.
+        own = board or _logger(trainer, "CSVLogger")
+        folder = claim_folder(
+            dirpath, _away_from_checkpoints(own.log_dir if own else trainer.default_root_dir, trainer)
+        )
+    return Publisher(folder, sink=board and partial(internals.file_writer, board))
+
+
+def _away_from_checkpoints(folder: str, trainer: Trainer) -> str:
+    """Scripts list their checkpoint folder to find the latest, so ours goes beside such a folder, not into it."""
+    dirpaths = (getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks)
+    taken = {_resolved(os.fspath(dirpath)) for dirpath in dirpaths if dirpath}
+    return f"{_resolved(folder)}_logs" if _resolved(folder) in taken else folder
+
+
+def _resolved(folder: str) -> str:
+    return folder.rstrip("/") if "://" in folder else os.path.realpath(absolute_folder(folder))
+
+
+def _logger(trainer: Trainer, class_name: str) -> Any:
+    """By name, since there are two Lightning packages."""
+    return next((each for each in trainer.loggers if class_name in (cls.__name__ for cls in type(each).__mro__)), None)

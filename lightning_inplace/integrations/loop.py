@@ -1,0 +1,130 @@
+"""Works out where the batches and steps of a loop begin and end, when no framework says so."""
+
+import os
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from lightning_inplace.errors import InplaceError, fault_behind
+from lightning_inplace.options import Options, absolute_folder
+from lightning_inplace.run.front_end import FrontEnd
+from lightning_inplace.run.life_cycle import LoopEvents, Run
+from lightning_inplace.tracking.places import Call
+
+if TYPE_CHECKING:
+    from lightning_inplace.output.publisher import Publisher
+
+_COMPILED = "compiled code cannot be tracked. Run once with TORCHDYNAMO_DISABLE=1 to get the lines inside it."
+_LATE = "this error came after the tracked steps, so it was {}. {}"
+
+
+class Loop(LoopEvents):
+    """Drives a `Run` through any training loop.
+
+    A batch ends when the loop comes round: the same module is called from the same place in the program as before the
+    last backward pass. A second call from another line, as when an update evaluates its policy twice, is not that. A
+    step is the batches up to and including one in which an optimizer steps, however many optimizers do.
+
+    `default_folder` is where the files go if the options name no folder. With neither, there are no files.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        model: Module | None,
+        fix_option: str,
+        steps_option: str,
+        default_folder: str | None = None,
+        rank: int | None = None,
+    ) -> None:
+        dirpath = options.folder and absolute_folder(options.folder)
+        has_files = dirpath or default_folder
+        open_publisher = partial(_open_publisher, dirpath, default_folder, rank) if has_files else None
+        self.run = Run(options, model, FrontEnd(fix_option, steps_option, open_publisher), self)
+        self.is_idle = True  # nothing has happened that is worth a report
+        # A milestone is the end of a backward pass or of an optimizer's step.
+        self._milestones = self._serial_at_milestone = 0
+        self._backward_passes = 0
+        self._visits: dict[object, int] = {}  # each place that called a module in this batch, with the milestones then
+        self._stepped: dict[int, int] = {}  # each optimizer that stepped in this batch, with the backward passes then
+        self._has_backward = False
+
+    @property
+    def has_trained(self) -> bool:
+        return self._milestones > 0
+
+    def open(self) -> None:
+        self.run.open()
+        self._begin_batch(start=None, begins_update=True)
+
+    def close(self, error: BaseException | None) -> None:
+        run, fault, notes = self.run, fault_behind(error), []
+        was_tracking, is_empty = run.is_tracking, self._is_empty()
+        if error is None and not is_empty:
+            run.pause()
+            run.end_batch(completes_step=bool(self._stepped))
+            is_empty = True
+        if fault is not None and not was_tracking and not isinstance(fault, InplaceError):
+            outcome = "neither diagnosed nor repaired" if run.options.fix else "not diagnosed"
+            notes.append(_LATE.format(outcome, run.steps_advice))
+        elif fault is not None and run.is_in_compiled_step:
+            notes.append(_COMPILED)
+        run.close(error, notes, is_empty)
+
+    def model_called(self, call: Call) -> None:
+        self.is_idle = False
+        place = call.module.name, tuple((id(code), offset) for code, offset in call.instructions)
+        if self._visits.get(place, self._milestones) < self._milestones:
+            self._next_batch(self._serial_at_milestone)
+        elif self.run.is_tracking and place == next(iter(self._visits), None) and not self.run.ledger.has_live_saves():
+            # In a loop that never calls backward, a batch has ended once its graph is gone.
+            self._next_batch(self._serial_at_milestone)
+        self._visits[place] = self._milestones
+
+    def backward_ended(self) -> None:
+        self._backward_passes += 1
+        self._has_backward = True
+        self._pass_milestone()
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        steps_again = self._stepped.get(id(optimizer), self._backward_passes) < self._backward_passes
+        self._stepped[id(optimizer)] = self._backward_passes
+        self._pass_milestone()
+        # With no module call to go by, the step is all that shows where a batch ends.
+        if (steps_again or not self._visits) and self.run.is_between_calls:
+            self._next_batch(self._serial_at_milestone)
+
+    def _pass_milestone(self) -> None:
+        self.is_idle = False
+        self._milestones += 1
+        self._serial_at_milestone = self.run.ledger.serial
+
+    def _is_empty(self) -> bool:
+        return not (self._visits or self._has_backward)
+
+    def _next_batch(self, start: int) -> None:
+        """The new batch began at the last milestone, though only now is that known."""
+        completes_step = bool(self._stepped)
+        try:
+            self.run.end_batch(completes_step, self._is_empty())
+        finally:  # the user may have made warnings raise
+            self._begin_batch(start, completes_step)
+
+    def _begin_batch(self, start: int | None, begins_update: bool) -> None:
+        self._visits, self._stepped, self._has_backward = {}, {}, False
+        self.run.begin_batch(start=start, begins_update=begins_update)
+        self.run.intercept()
+
+
+def _open_publisher(dirpath: str | None, default_folder: str | None, rank: int | None) -> "Publisher":
+    """A rank other than the first writes only if it cannot reach the first, and then into a folder of its own."""
+    from lightning_inplace.output.folders import claim_folder
+    from lightning_inplace.output.publisher import Publisher
+
+    if rank is None and os.environ.get("RANK", "").isdecimal():
+        rank = int(os.environ["RANK"])
+    if rank is not None:
+        dirpath = (dirpath or os.path.join(default_folder or "", "inplace")) + (f"/rank_{rank}" if rank else "")
+    return Publisher(claim_folder(dirpath, beside=default_folder or ""))

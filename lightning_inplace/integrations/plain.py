@@ -1,0 +1,86 @@
+"""`track`: the front end for any loop that is not a Lightning Trainer's."""
+
+import os
+from types import TracebackType
+from typing import Any
+
+from torch.nn import Module
+
+from lightning_inplace.errors import is_inplace_error, without_own_frames
+from lightning_inplace.integrations.loop import Loop
+from lightning_inplace.options import Options
+from lightning_inplace.report import Report
+
+
+class Tracker:
+    """The context manager that `track` returns. It can be entered again, and then adds to the same report.
+
+    Example:
+        >>> with track(model) as tracker:
+        ...     model(inputs).sum().backward()
+        >>> tracker.report.status
+        'ok'
+    """
+
+    def __init__(self, model: Module | None, *, steps: int | None = None, **options: Any) -> None:
+        if not isinstance(model, Module | None):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        self._loop = Loop(Options(steps=steps, **options), model, "track(fix=True)", "track(steps={0})")
+        self._is_running = False
+
+    @property
+    def report(self) -> Report:
+        """What has been found and measured so far."""
+        return self._loop.run.report
+
+    def __enter__(self) -> "Tracker":
+        if self._is_running:
+            raise RuntimeError("this tracker is already running")
+        try:
+            self._is_running = True
+            self._loop.open()
+        except BaseException:  # Ctrl-C, after which `__exit__` would not be called
+            self._is_running = False
+            self._loop.run.abandon()
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if not self._is_running:
+            return
+        try:
+            self._loop.close(error)
+        finally:
+            self._is_running = False
+            self._loop.run.abandon()
+        if error is not None and is_inplace_error(error):
+            error.__traceback__ = without_own_frames(error.__traceback__)
+
+
+def track(
+    model: Module | None = None,
+    *,
+    steps: int | None = None,
+    fix: bool = False,
+    profile: bool = True,
+    check_silent: bool = True,
+    dirpath: str | os.PathLike[str] | None = None,
+) -> Tracker:
+    """Tracks the code in a `with` block: one step, or a whole loop, in plain PyTorch or any framework.
+
+    Args:
+        model: Gives the modules their names. Any other top-level model is named by its class.
+        steps: How many steps to track in full. None is all of them. Patches hold to the end of the block.
+        fix: Repair what can be repaired safely, and make the diff.
+        profile: Measure memory and time for each layer.
+        check_silent: Warn of faults that PyTorch lets through.
+        dirpath: Where `report.json`, `fix.diff` and the TensorBoard events go. With None, no file is written.
+
+    Example:
+        >>> with track(model, fix=True, steps=10, dirpath="out") as tracker:
+        ...     train(model)
+        >>> print(tracker.report)
+    """
+    return Tracker(model, steps=steps, fix=fix, profile=profile, check_silent=check_silent, dirpath=dirpath)

@@ -1,0 +1,68 @@
+"""The options that the guard, `track`, the command and the environment share, with their checks."""
+
+import os
+from dataclasses import dataclass
+from numbers import Integral
+
+DEFAULT_STEPS = 10
+_EVERY_STEP = ("all", "none")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a run is asked to do. A bad value raises at once, and the error names it.
+
+    Attributes:
+        steps: How many steps to track in full. None is all of them.
+        fix: Repair what can be repaired safely, and write `fix.diff`.
+        profile: Measure memory and time for each layer in the tracked steps.
+        check_silent: Look for faults that PyTorch lets through, in the tracked steps.
+        dirpath: The folder or URL for the report, the events and the diff.
+    """
+
+    steps: int | None = DEFAULT_STEPS
+    fix: bool = False
+    profile: bool = True
+    check_silent: bool = True
+    dirpath: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.steps, bool) or not isinstance(self.steps, Integral | None):
+            raise TypeError(f"steps must be a whole number or None, not {self.steps!r}")
+        if self.steps is not None and self.steps < 0:
+            raise ValueError(f"steps must be 0 or more, not {self.steps}")
+        for name in ("fix", "profile", "check_silent"):
+            check_switch(name, getattr(self, name))
+        if not isinstance(self.dirpath, str | os.PathLike | None):
+            raise TypeError(f"dirpath must be a path, a URL or None, not {self.dirpath!r}")
+        if self.folder == "":
+            raise ValueError("dirpath must name a folder, and '' does not")
+        if self.folder is not None and os.path.isfile(self.folder):
+            raise ValueError(f"dirpath must name a folder, and {self.folder!r} is a file")
+
+    @property
+    def folder(self) -> str | None:
+        return None if self.dirpath is None else os.fspath(self.dirpath)
+
+    def tracks(self, steps_done: int) -> bool:
+        """Whether the step after this many is tracked in full."""
+        return self.steps is None or steps_done < self.steps
+
+
+def check_switch(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def parse_steps(text: str) -> int | None:
+    """`steps` as it is typed on a command line or in a variable. The caller puts the option's name before an error."""
+    if text.strip().lower() in _EVERY_STEP:
+        return None
+    if not text.strip().isdecimal():
+        raise ValueError(f"must be a whole number, 0 or more, not {text!r}")
+    return int(text)
+
+
+def absolute_folder(folder: str) -> str:
+    """A name for the folder that holds even if the script changes directory, as Hydra can."""
+    return folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))

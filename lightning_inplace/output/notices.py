@@ -1,0 +1,50 @@
+"""The lines that a run prints."""
+
+import os
+import shlex
+import sys
+
+from tqdm import tqdm
+
+from lightning_inplace.gaps import logging_io_errors
+from lightning_inplace.output.message import describe, patch_text
+from lightning_inplace.report import Conflict, Patch, Report, Status
+from lightning_inplace.text import plural, printable, short_path
+
+
+def say(text: str) -> None:
+    with logging_io_errors("print"):
+        tqdm.write(f"lightning-inplace: {text}", file=sys.stderr)  # keeps clear of the progress bar
+
+
+def verdict(report: Report, steps: int, report_path: str | None) -> str:
+    """One line on the tracked steps."""
+    checked = plural(steps, "step") if steps else plural(report.tracked_batches, "batch")
+    checked += f" ({plural(len(report.audit), 'in-place site')})"
+    still_open = sum(not conflict.repaired for conflict in report.conflicts)
+    if report.conflicts or report.status == Status.REPAIRED:
+        counts = {"repaired": len(report.conflicts) - still_open, "still open": still_open}
+        found = " and ".join(f"{plural(count, 'conflict')} {state}" for state, count in counts.items() if count)
+        text = f"{found or 'nothing new'} in {checked}"
+    elif not report.tracked_batches:
+        text = "no step was tracked, and none failed"
+    else:
+        text = f"{'nothing found' if report.unchecked else 'no fault'} in {checked}"
+    if report.unchecked and report.tracked_batches:
+        text += ", but not everything was checked"
+    return text + (f"; see {short_path(report_path)}" if report_path else "")
+
+
+def repair_notice(conflicts: list[Conflict], patches: list[Patch], report_path: str | None, remedy: list[str]) -> str:
+    lines = [f"{describe(conflicts)}\n" if conflicts else "a fault was repaired", patch_text(patches)]
+    lines.append("  The step has the gradient of its forward pass as written, and training goes on.")
+    lines += [f"  report   {short_path(report_path)}"] if report_path else []
+    return "\n".join([*lines, *(f"  {printable(line)}" for line in remedy)])
+
+
+def apply_command(root: str, diff_path: str) -> str:
+    """How to apply a diff whose paths start from `root`."""
+    if "://" in diff_path:
+        return f"download {diff_path}, and run git apply on it in {root}"
+    arguments = ["apply", short_path(diff_path)] if os.getcwd() == root else ["-C", root, "apply", diff_path]
+    return f"git {shlex.join(arguments)}"

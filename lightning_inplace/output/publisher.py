@@ -1,0 +1,52 @@
+"""Writes a run's `report.json`, `fix.diff` and events. A file that cannot be written costs a log line."""
+
+from collections.abc import Callable
+from functools import cached_property
+from time import monotonic
+
+from lightning_inplace.gaps import logging_io_errors
+from lightning_inplace.output.events import EventLog, FileWriter
+from lightning_inplace.output.folders import DIFF, REPORT, Folder
+from lightning_inplace.report import Layer, Report
+
+_CHART_SECONDS = 1.0
+_MOST_UNCHARTED = 20
+
+
+class Publisher:
+    """Events go to the writer that `sink` returns, or else into the folder. With no folder, no file is written."""
+
+    def __init__(self, folder: Folder | None, sink: Callable[[], FileWriter] | None = None) -> None:
+        self.folder = folder
+        self._sink = sink
+        self._uncharted: list[tuple[list[Layer], int]] = []
+        self._charted_at = monotonic()
+
+    @cached_property
+    def _events(self) -> EventLog | None:
+        return EventLog(self.folder.path if self.folder else "", self._sink) if self.folder or self._sink else None
+
+    def chart(self, layers: list[Layer], step: int) -> None:
+        """Steps that come quickly are written together, which spares the writer's thread a wake-up for each."""
+        self._uncharted.append((layers, step))
+        if monotonic() - self._charted_at > _CHART_SECONDS or len(self._uncharted) >= _MOST_UNCHARTED:
+            self._write_charts()
+
+    def publish(self, report: Report, diff: bytes, step: int) -> str | None:
+        """Returns the path of the folder, if the report was written to it."""
+        self._write_charts()
+        with logging_io_errors("write to TensorBoard"):
+            if self._events:
+                self._events.write_report(report, step)
+        if self.folder is not None:
+            with logging_io_errors(f"write to {self.folder.path}"):
+                self.folder.write({DIFF: diff, REPORT: report.to_json().encode()})
+                return self.folder.path
+        return None
+
+    def _write_charts(self) -> None:
+        due, self._uncharted, self._charted_at = self._uncharted, [], monotonic()
+        with logging_io_errors("write to TensorBoard"):
+            for layers, step in due:
+                if self._events:
+                    self._events.write_layers(layers, step)

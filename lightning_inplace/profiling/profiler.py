@@ -1,0 +1,43 @@
+"""The layer figures of a whole run."""
+
+from lightning_inplace.profiling.batch_profile import BatchProfile, Path
+from lightning_inplace.profiling.clocks import HostClock, clock_for, missing_figures
+from lightning_inplace.profiling.history import History
+from lightning_inplace.report import Layer, Report
+from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.naming import Names
+from lightning_inplace.tracking.observer import Observer, Observers
+
+
+class Profiler:
+    """Measures one batch at a time, and puts the medians into the report."""
+
+    def __init__(self, ledger: Ledger, names: Names, observers: Observers) -> None:
+        self._ledger, self._names, self._observers = ledger, names, observers
+        self._history = History(names)
+        self._clock: HostClock | None = None
+        self._profile: BatchProfile | None = None
+        self.notes: list[str] = []
+
+    @property
+    def latest_layers(self) -> list[Layer]:
+        return self._history.latest
+
+    def begin(self, root: Path) -> Observer:
+        """Returns the observer that measures the batch. The model may have moved, or only now have been met."""
+        devices = self._names.devices()
+        self._clock, self.notes = clock_for(self._observers, devices), missing_figures(devices)
+        self._profile = BatchProfile(self._ledger, root, self._clock)
+        return self._profile
+
+    def end(self, succeeded: bool) -> None:
+        profile, self._profile = self._profile, None
+        if profile is not None:
+            self._history.add(*profile.close(), failed=not succeeded)
+
+    def discard(self) -> None:
+        self._profile = None
+
+    def fill_in(self, report: Report) -> None:
+        report.layers, report.whole_step = self._history.layers(), self._history.whole_step()
+        report.peak_allocated_bytes = self._clock.peak_allocated() if self._clock else None

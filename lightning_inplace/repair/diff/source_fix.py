@@ -1,0 +1,180 @@
+"""Gathers the evidence of each repaired batch, and makes one diff for all the patches of a run."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from lightning_inplace.repair.diff.batch import BatchLayout, batch_edits
+from lightning_inplace.repair.diff.by_hand import instructions_for
+from lightning_inplace.repair.diff.edits import Edit
+from lightning_inplace.repair.diff.overwrites import Hazard, Overwrites
+from lightning_inplace.repair.diff.switches import argument_edit, clone_at_call, constructor_edits
+from lightning_inplace.repair.diff.unified_diff import Diff, diff_of
+from lightning_inplace.repair.patch_set import PatchSet
+from lightning_inplace.repair.rules import Rule, Spot
+from lightning_inplace.report import Action
+from lightning_inplace.source.flags import idle_callers_look_safe, may_change_later
+from lightning_inplace.source.ownership import Ownership
+from lightning_inplace.source.program import Program
+from lightning_inplace.source.source_file import Unprovable
+from lightning_inplace.source.trace import Trace
+from lightning_inplace.text import location
+from lightning_inplace.tracking.naming import Names
+from lightning_inplace.tracking.records import Fault, Owner, Write
+
+# For each rule, the edits that make it needless, or else why there are none.
+Plan = dict[Rule, list[Edit] | str]
+
+_NO_EVIDENCE = "the patch comes from a checkpoint, or the write itself was not seen"
+
+
+@dataclass(frozen=True)
+class _Mended:
+    """What is known of the faults that one rule has mended."""
+
+    write: Write | None
+    hazards: dict[object, Hazard]
+    is_on_activations: bool
+
+
+class SourceFix:
+    """Works out the source edits for a run's patches, and which `inplace` flags are proved to be needless."""
+
+    def __init__(self, names: Names, patches: PatchSet) -> None:
+        self._names, self._patches = names, patches
+        self._traces: list[Trace] = []
+        self._layouts: list[BatchLayout] = []
+        self._mended: dict[Rule, _Mended] = {}
+        self._from_other_ranks: Plan = {}
+
+    def add_evidence(self, faults: list[tuple[Rule, Fault]], trace: Trace, layout: BatchLayout | None) -> None:
+        if not any(known is trace for known in self._traces):
+            self._traces.append(trace)
+            self._layouts += [layout] if layout else []
+        for rule, fault in faults:
+            save, write = fault.save, next(iter(fault.writes), None)
+            is_on_activations = save is None or (save.storage.owner is Owner.STEP and not fault.silent)
+            mended = self._mended.setdefault(rule, _Mended(write, {}, is_on_activations))
+            if save is not None and write is not None:
+                hazard = Hazard(save.place, save.storage, trace.savers.get(save.place), fault.writes)
+                mended.hazards.setdefault(hazard.likeness, hazard)
+
+    def add_plan(self, plan: Plan) -> None:
+        """Takes in what another rank has worked out for the faults that it met."""
+        self._from_other_ranks |= plan
+
+    def safe_switches(self) -> list[Rule]:
+        """Rules that switch off each flag which is proved needless, and which no later code sets again."""
+        program, switches = Program(self._names, self._traces), []
+        for module, rule in self._needless_flags(program, Ownership(program)).items():
+            write = self._mended[rule].write
+            # On a GPU, dropout draws other masks out of place, so a switch in mid-run would match neither form.
+            changes_masks = "dropout" in rule.write.op and write is not None and not write.on_cpu
+            if not (changes_masks or may_change_later(self._names, module, _callers(rule))):
+                switches.append(replace(rule, action=Action.SWITCH_FLAG.value, save=None, slot=None, save_source=""))
+        return [switch for switch in switches if switch not in self._patches.rules]
+
+    def plan(self) -> Plan:
+        return self._plan(Program(self._names, self._traces))
+
+    def diff(self) -> Diff:
+        """One diff that stands in for every patch. A partial one would leave the run failing."""
+        from lightning_inplace.repair.diff.rewriting import rewrite  # libcst is slow to import
+
+        program = Program(self._names, self._traces)
+        by_file: defaultdict[str, set[Edit]] = defaultdict(set)
+        for rule, edits in self._plan(program).items():
+            if isinstance(edits, str):
+                raise Unprovable(f"for the write at {location(rule.site)}, {edits}")
+            for edit in edits:
+                by_file[edit.file].add(edit)
+        files = [program.file(path) for path in by_file]
+        return diff_of({file.path: (file.content, rewrite(file, by_file[file.path])) for file in files})
+
+    def instructions(self) -> list[str]:
+        """What to do by hand when there is no diff."""
+        outside_forward = {
+            rule
+            for rule, mended in self._mended.items()
+            for hazard in mended.hazards.values()
+            if not any(code.co_name == "forward" for code, _ in hazard.place.instructions)
+        }
+        return instructions_for(self._patches.in_force, outside_forward, self._names)
+
+    def _plan(self, program: Program) -> Plan:
+        ownership, patches = Ownership(program), self._patches
+        needless = self._needless_flags(program, ownership)
+        switched = {*needless, *(rule.write.module for rule in patches.rules if rule.action == Action.SWITCH_FLAG)}
+        plan: Plan = {}
+        for rule in patches.rules:
+            try:
+                plan[rule] = self._edits_for(rule, program, Overwrites(program, ownership), switched)
+            except Unprovable as reason:
+                plan[rule] = str(reason)
+            if rule not in self._mended and rule in self._from_other_ranks:
+                plan[rule] = self._from_other_ranks[rule]
+        return plan
+
+    def _edits_for(self, rule: Rule, program: Program, overwrites: Overwrites, switched: Collection[str]) -> list[Edit]:
+        module, mended = rule.write.module, self._mended.get(rule)
+        if rule.action == Action.RUN_EAGERLY:  # the other edits can be compiled
+            return []
+        if rule.action == Action.COPY_BATCH:
+            return batch_edits(program, self._layouts)
+        if rule.action == Action.SWITCH_FLAG:
+            # The rules that it stands in for have edits of their own. One from a checkpoint has no such rules.
+            return (
+                []
+                if self._patches.stands_in_for(rule)
+                else constructor_edits(program, module, switched, _callers(rule))
+            )
+        if mended is None or mended.write is None:
+            raise Unprovable(_NO_EVIDENCE)
+        obstacle = None
+        if mended.write.by_module_flag and module in switched:
+            try:
+                return constructor_edits(program, module, switched, _callers(rule))
+            except Unprovable as reason:
+                obstacle = reason
+        refused = [each.write for each in self._patches.rules if each.action == Action.SWITCH_ARGUMENT]
+        try:
+            if rule.action == Action.COPY_SAVED:
+                return [edit for hazard in mended.hazards.values() for edit in overwrites.edits_for(hazard)]
+            if mended.write.by_module_flag:
+                return [clone_at_call(program, module, {spot.module for spot in refused})]
+            return [argument_edit(program, rule, set(refused))]
+        except Unprovable as reason:
+            raise obstacle or reason from None
+
+    def _needless_flags(self, program: Program, ownership: Ownership) -> dict[str, Rule]:
+        """The modules that need not work in place, each with one of the rules about its write."""
+        by_module: defaultdict[str, list[Rule]] = defaultdict(list)
+        for rule, mended in self._mended.items():
+            if rule in self._patches.rules and mended.write and mended.write.by_module_flag:
+                by_module[rule.write.module].append(rule)
+        writes = [
+            write for trace in self._traces for each in trace.writes.values() for write in each if write.by_module_flag
+        ]
+        needless = {}
+        for module, rules in by_module.items():
+            # One flag rules every call of its module, and a call that does no harm is to stay in place.
+            writing_spots = {Spot.of(write.place) for write in writes if write.place.module == module}
+            if writing_spots <= {rule.write for rule in rules} and self._can_switch(program, ownership, module, rules):
+                needless[module] = rules[0]
+        return needless
+
+    def _can_switch(self, program: Program, ownership: Ownership, module: str, rules: list[Rule]) -> bool:
+        if not all(self._mended[rule].is_on_activations for rule in rules):
+            return False
+        try:
+            # No run has ever relied on a write that PyTorch refuses, and nothing read its target in this batch.
+            was_refused = all(rule.action == Action.SWITCH_ARGUMENT for rule in rules)
+            calls = program.calls_of(module)
+            is_unread = was_refused or (bool(calls) and all(map(ownership.has_private_input, calls)))
+            return is_unread and idle_callers_look_safe(program, module)
+        except Unprovable:
+            return False
+
+
+def _callers(rule: Rule) -> list[str]:
+    return [frame.file for frame in rule.site.stack]

@@ -1,0 +1,88 @@
+"""Edits for the patches that switch `inplace` off: in a module's constructor, or in a call."""
+
+import ast
+import inspect
+from collections.abc import Callable, Collection
+
+from torch.nn import functional
+
+from lightning_inplace.origins import loaded_files
+from lightning_inplace.repair.diff.edits import Change, Edit, edit_of
+from lightning_inplace.repair.rules import Rule, Spot
+from lightning_inplace.source.construction import Construction, builder_of, constructor_calls, init_code_of
+from lightning_inplace.source.flags import may_change_later
+from lightning_inplace.source.program import Program
+from lightning_inplace.source.source_file import Unprovable
+from lightning_inplace.source.syntax import span_of
+from lightning_inplace.tracking.naming import Names
+
+
+def inplace_argument(call: ast.AST | None, callee: Callable[..., object] | None) -> ast.expr | None:
+    """The expression that a call passes for `inplace`, by keyword or by position."""
+    if not isinstance(call, ast.Call) or callee is None or any(isinstance(each, ast.Starred) for each in call.args):
+        return None
+    names = [] if inspect.isbuiltin(callee) else inspect.signature(callee).parameters
+    given = dict(zip(names, call.args, strict=False)) | {each.arg or "": each.value for each in call.keywords}
+    value = given.get("inplace")
+    return None if isinstance(value, ast.Constant) and not value.value else value
+
+
+def argument_edit(program: Program, rule: Rule, switched: set[Spot]) -> Edit:
+    runs = [run for trace in program.traces for run in trace.runs if run.place.op and Spot.of(run.place) == rule.write]
+    nodes = {program.node_of(run.place) for run in runs}
+    if len(nodes) != 1:
+        raise Unprovable("the call was not seen here, or its line has several")
+    (node,) = nodes
+    value, runs = inplace_argument(node, getattr(functional, rule.write.op, None)), program.runs_at(node)
+    if value is None or not runs:
+        raise Unprovable("the call's inplace argument is not on its line")
+    if any(Spot.of(run.place) not in switched for run in runs):
+        raise Unprovable("other modules run the same line, and may rely on its write")
+    return edit_of(program, value, Change.SET_FALSE)
+
+
+def clone_at_call(program: Program, name: str, refused: Collection[str]) -> Edit:
+    """Hands a module whose write is refused a clone. `refused` names all such modules."""
+    calls = program.calls_of(name)
+    nodes = {program.node_of(call.place) if call.between is not None else None for call in calls}
+    node = nodes.pop() if len(nodes) == 1 else None
+    called = {None if run.place.op else run.place.module for run in program.runs_at(node)}
+    if not (isinstance(node, ast.Call) and node.args and called and called <= set(refused)):
+        raise Unprovable(f"the source does not show where {name} gets its inplace flag")
+    return edit_of(program, node.args[0], Change.CLONE)
+
+
+def constructor_edits(program: Program, name: str, switched: Collection[str], callers: list[str]) -> list[Edit]:
+    """Edits the calls that built the module. `switched` names the modules whose flags may be switched off."""
+    names = program.names
+    module = names.module(name)
+    # A model with no class of its own may have been built in a file that has long since returned.
+    files = callers if constructor_calls(name, names, callers) else [*callers, *loaded_files()]
+    calls = constructor_calls(name, names, files)
+    if not calls or may_change_later(names, name, [*callers, *(call.file for call in calls)]):
+        raise Unprovable(f"the source does not show where {name} gets its inplace flag")
+    for other, alike in names.modules().items():
+        stays_in_place = type(alike) is type(module) and alike.inplace and other not in switched
+        if stays_in_place and _may_be_built_by(other, calls, names, files):
+            raise Unprovable(f"the line that builds {name} may also build {other}, which is to stay in place")
+    if (builder := builder_of(name, names)) is not None and (init := init_code_of(type(names.module(builder)))):
+        program.file(init.co_filename).check(init)
+    nodes = [program.file(call.file).node_at(span_of(call.node)) for call in calls]
+    if not (values := [value for node in nodes if (value := inplace_argument(node, type(module))) is not None]):
+        raise Unprovable(f"the source does not show where {name} gets its inplace flag")
+    return [edit_of(program, value, Change.SET_FALSE) for value in values]
+
+
+def _may_be_built_by(name: str, calls: list[Construction], names: Names, files: list[str]) -> bool:
+    if own := constructor_calls(name, names, files):
+        return bool(
+            {(call.file, span_of(call.node)) for call in own} & {(call.file, span_of(call.node)) for call in calls}
+        )
+    # It came from an argument or a base class, say. That can be one of these calls only if their file had a hand in it.
+    edited, builder = {call.file for call in calls}, builder_of(name, names)
+    while builder is not None:
+        inits = map(init_code_of, type(names.module(builder)).__mro__)
+        if any(init is not None and init.co_filename in edited for init in inits):
+            return True
+        builder = builder_of(builder, names)
+    return builder_of(name, names) is None

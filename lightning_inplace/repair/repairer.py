@@ -1,0 +1,254 @@
+"""Repair inside the step: back up at the write, decide at the read.
+
+A backup is read only where backward would have met an overwritten tensor, so a run that works is unchanged. Nothing
+runs twice, and no rank needs another's consent.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_inplace._torch.devices import is_capturing, keep_torch_generators
+from lightning_inplace._torch.tensors import (
+    Geometry,
+    base_of,
+    geometry_of,
+    has_history,
+    is_dense,
+    overlap,
+    raw_storage,
+    storage_bytes,
+    tensors_in,
+    view_on,
+)
+from lightning_inplace.diagnosis.kinds import is_patchable
+from lightning_inplace.repair.batch import BatchCopy
+from lightning_inplace.repair.copying import copies_of
+from lightning_inplace.repair.patch_set import PatchSet
+from lightning_inplace.repair.rules import EVERY_SLOT, Rule
+from lightning_inplace.report import Action
+from lightning_inplace.tracking.faults import is_part_of_storage, take_checksum
+from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.observer import Intervention, Retry
+from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.records import Backup, Cost, Fault, Owner, Save, Storage
+
+_READ_AFTERWARDS = "other code reads the tensor afterwards, so inplace=False could change the model"
+
+
+@dataclass
+class Repair:
+    """A fault that was mended, and the memory that this took."""
+
+    fault: Fault
+    cost: Cost
+
+
+@dataclass
+class _Unwritten:
+    """The target of a refused write that ran out of place instead. Any code that reads it would miss that write."""
+
+    fault: Fault
+    cost: Cost
+    dtype: torch.dtype
+    geometry: Geometry | None
+    is_leaf: bool
+
+
+class Repairer(Intervention):
+    """Mends faults as they happen, and tells `on_repair` of each.
+
+    While it searches, it mends every fault that it safely can. Otherwise it only carries out the patches in force.
+    """
+
+    def __init__(
+        self, ledger: Ledger, patches: PatchSet, check_silent: bool, on_repair: Callable[[Repair], None]
+    ) -> None:
+        self._ledger, self._patches, self._check_silent, self._on_repair = ledger, patches, check_silent, on_repair
+        self._is_on = self._searches = False
+        self._batch: BatchCopy | None = None
+        self._unwritten: dict[Storage, list[_Unwritten]] = {}
+        # A cost falls by the original's bytes if no save keeps the original, and rises by a new result's if one does.
+        self._originals: dict[Storage, tuple[Cost, int]] = {}
+        self._results: dict[Storage, tuple[Cost, int]] = {}
+
+    def begin(self, searches: bool, batch: BatchCopy | None = None) -> None:
+        self._is_on, self._searches, self._batch = True, searches, batch
+        self._unwritten, self._originals, self._results = {}, {}, {}
+        self.is_checking_operations = False
+
+    def stop_searching(self) -> None:
+        self._searches = False
+
+    def end(self) -> None:
+        """A graph that outlives the tracked code fails as it would without us, since no repair could be reported."""
+        self.begin(searches=False)
+        self._is_on = False
+
+    def before_write(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
+        has_saves = bool(storage.saves)
+        if (
+            self._batch is not None
+            and storage.owner is Owner.BATCH
+            and self._searches
+            and (operation.targets or has_saves)
+        ):
+            self._batch.before_write(tensor)
+        if not has_saves or storage.owner is Owner.PARAMETER:
+            return
+        rules = self._patches.writing_at(operation.place)
+        if not (rules or self._searches) or operation.place.in_sharding or operation.place.in_optimizer:
+            return
+        due = []
+        for save in storage.live_saves():
+            if save.first_write is not None and save.first_write.counted:  # so were all older saves
+                break
+            if save.backup is None and not save.is_stale() and self._wants(save, rules):
+                due.append(save)
+        operation.backed_up += self._back_up(due, storage)
+
+    def after_save(self, operation: Operation, save: Save) -> None:
+        if save.storage.owner is Owner.PARAMETER:
+            return
+        if any(rule.slot in (save.slot, EVERY_SLOT) and rule.covers(save) for rule in self._patches.copied_at_once):
+            self._back_up([save], save.storage)
+        elif operation.targets and not save.is_result:  # as in `x.mul_(x)`, which saves what it is about to overwrite
+            is_target = any(self._ledger.find(target) is save.storage for target in operation.targets)
+            if is_target and self._wants(save, self._patches.writing_at(operation.place)):
+                operation.backed_up += self._back_up([save], save.storage)
+
+    def after_write(self, operation: Operation) -> list[Save]:
+        watched = []
+        for save in operation.backed_up:
+            if not (save.first_write if save.geometry is not None else save.is_stale()):
+                save.backup = None  # PyTorch would not have stopped, so backward must read what it would have read
+            elif save.watched is not None:
+                watched.append(save)
+            elif not is_part_of_storage(save):  # a part is kept, to tell whether the write only fell beside it
+                save.tensor = None
+        return watched
+
+    def substitute(self, save: Save, describe: Callable[[], Fault]) -> Tensor | None:
+        backup = save.backup
+        if backup is None or not self._is_on:
+            return None
+        fault = describe()
+        if not is_patchable(fault) or not (self._searches or self._is_patched(fault, save)):
+            return None
+        tensor = backup.read()
+        if tensor is not None and self._searches and not backup.was_used:
+            backup.was_used = True
+            self._on_repair(Repair(fault, backup.cost))
+        return tensor
+
+    def prepare_retry(self, operation: Operation) -> Retry | None:
+        target = operation.targets[0]
+        if base_of(target) is target and has_history(target):  # only leaves and views are ever refused
+            return None
+        rules = self._patches.writing_at(operation.place)
+        if not (self._searches or any(rule.action == Action.SWITCH_ARGUMENT for rule in rules)):
+            return None
+        # Dropout draws its mask before PyTorch refuses the write, and the second call must draw the same one.
+        draws = "dropout" in operation.op.name or "rrelu" in operation.op.name
+        if draws and is_capturing():
+            return None
+        return partial(self._retry, operation, keep_torch_generators(target.device) if draws else [])
+
+    def check_operation(self, operation: Operation, result: object) -> Fault | None:
+        if operation.in_backward or not torch.is_grad_enabled():
+            return None
+        returned = {self._ledger.find(tensor) for tensor in tensors_in(result)}
+        for tensor in operation.tensors:
+            storage = self._ledger.storage_of(tensor)
+            only_makes_a_view = storage in returned and not operation.targets
+            for unwritten in () if only_makes_a_view else self._unwritten.get(storage, ()):
+                if unwritten.fault.nearest is not operation.place and _reads(tensor, unwritten, storage):
+                    unwritten.fault.obstacle = _READ_AFTERWARDS
+                    return unwritten.fault
+                if unwritten.fault.nearest is operation.place and isinstance(result, Tensor):
+                    self._results[self._ledger.storage_of(result)] = unwritten.cost, storage_bytes(result)
+        return None
+
+    def before_backward(self) -> None:
+        """Only now is it known which tensors are kept for backward."""
+        for storage, (cost, nbytes) in self._originals.items():
+            cost.nbytes -= 0 if self._is_kept(storage) else nbytes
+        for storage, (cost, nbytes) in self._results.items():
+            cost.nbytes += nbytes if self._is_kept(storage) else 0
+        self._originals, self._results = {}, {}
+        # Each forward pass reads a leaf anew, so a read after this one is no sign that the write was needed.
+        self._unwritten = {storage: kept for storage, kept in self._unwritten.items() if not kept[0].is_leaf}
+        self.is_checking_operations = bool(self._unwritten)
+
+    def _wants(self, save: Save, rules: list[Rule]) -> bool:
+        if save.is_unused:
+            return False
+        # Under the user's hooks, no error would come: to repair such a fault is part of looking for silent ones.
+        is_in_search = self._searches and (self._check_silent or save.geometry is None)
+        return is_in_search or any(rule.covers(save) for rule in rules)
+
+    def _is_patched(self, fault: Fault, save: Save) -> bool:
+        rules = [rule for write in fault.writes[:1] for rule in self._patches.writing_at(write.place)]
+        return any(rule.covers(save) for rule in (*rules, *self._patches.copied_at_once))
+
+    def _back_up(self, saves: list[Save], storage: Storage) -> tuple[Save, ...]:
+        originals: dict[Save, Tensor] = {}
+        for save in saves:
+            if save.geometry is not None:  # with no version check, only the values can show a change
+                take_checksum(save)
+            if not save.is_recomputed and (values := save.values()) is not None:
+                originals[save] = values
+        cost = Cost(0)
+        for save, values in list(originals.items()):
+            if (view := self._view_of_batch_copy(save, values)) is not None:
+                save.backup = Backup(view, cost)
+        to_copy = {save: values for save, values in originals.items() if save.backup is None}
+        # `.data = ...` may have moved some of the tensors to another storage.
+        on_storage = {save: values for save, values in to_copy.items() if self._ledger.find(values) is storage}
+        groups = [on_storage, *({save: values} for save, values in to_copy.items() if save not in on_storage)]
+        for group in filter(None, groups):
+            copies = copies_of(list(group.values()))
+            cost.nbytes += sum({id(raw_storage(copy)): storage_bytes(copy) for copy in copies}.values())
+            for save, copy in zip(group, copies, strict=True):
+                save.backup = Backup(copy, cost)
+        if on_storage and self._searches and storage.born > self._ledger.batch_start:
+            self._originals[storage] = cost, storage_bytes(next(iter(on_storage.values())))
+        return tuple(originals)
+
+    def _view_of_batch_copy(self, save: Save, values: Tensor) -> Tensor | None:
+        # Checkpointed code and a custom Function's backward may write to what they are handed.
+        may_be_written = save.place.op == "checkpoint" or save.place.op.endswith(".apply")
+        return None if self._batch is None or may_be_written or save.storage.born else self._batch.view_of(values)
+
+    def _retry(self, operation: Operation, restorers: list[Callable[[], object]], fault: Fault) -> bool:
+        if not is_patchable(fault) or fault.writes[0].place is not operation.place:
+            return False
+        for restore in restorers:
+            restore()
+        target = operation.targets[0]
+        if operation.kwargs.get("inplace"):
+            operation.kwargs = operation.kwargs | {"inplace": False}
+        else:  # a module of the user's has a flag, and calls a method such as `mul_` if it is set
+            operation.args = (target.clone(), *operation.args[1:])
+        operation.targets = []
+        if self._searches:
+            geometry, cost = geometry_of(target) if is_dense(target) else None, Cost(0)
+            unwritten = _Unwritten(fault, cost, target.dtype, geometry, is_leaf=fault.writes[0].to_leaf)
+            self._unwritten.setdefault(self._ledger.storage_of(target), []).append(unwritten)
+            self.is_checking_operations = True
+            self._on_repair(Repair(fault, cost))
+        return True
+
+    def _is_kept(self, storage: Storage) -> bool:
+        return any(save.held() is not None and not save.is_stale() for save in storage.live_saves())
+
+
+def _reads(tensor: Tensor, unwritten: _Unwritten, storage: Storage) -> bool:
+    untyped = storage()
+    if unwritten.geometry is None or untyped is None:
+        return True
+    target = view_on(untyped, unwritten.dtype, unwritten.geometry)
+    return target is None or overlap(target, tensor)

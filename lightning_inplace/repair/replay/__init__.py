@@ -1,0 +1,1 @@
+"""The state before a step, for a framework that can run the step again."""

@@ -1,0 +1,1 @@
+"""The one life cycle behind every front end. It knows no framework."""

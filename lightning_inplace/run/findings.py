@@ -1,0 +1,170 @@
+"""Takes what tracking notices and what the repairer mends, and settles it into the report and the patches."""
+
+import warnings
+import weakref
+from dataclasses import dataclass
+
+from lightning_inplace.diagnosis.conflicts import conflicts_of, distinct
+from lightning_inplace.diagnosis.kinds import why_not_repaired
+from lightning_inplace.diagnosis.sites import Sites
+from lightning_inplace.errors import InplaceError, InplaceWarning
+from lightning_inplace.gaps import Gaps
+from lightning_inplace.repair.batch import BatchCopy
+from lightning_inplace.repair.diff.batch import BatchLayout
+from lightning_inplace.repair.patch_set import PatchSet
+from lightning_inplace.repair.repairer import Repair
+from lightning_inplace.report import Conflict
+from lightning_inplace.run.mending import Mending
+from lightning_inplace.run.ranks import News, Ranks
+from lightning_inplace.run.reporting import Reporting
+from lightning_inplace.source.trace import Tracer
+from lightning_inplace.tracking.records import Fault
+
+
+@dataclass
+class Failure:
+    """The latest error that was diagnosed. It is held weakly, since its traceback holds the step's tensors."""
+
+    error: "weakref.ref[InplaceError]"
+    faults: list[Fault]
+    notes: list[str]
+
+
+class Findings:
+    """A run's faults, from the moment that they are met.
+
+    `notice` and `note_repair` may be called on the engine's threads, and only queue what they are given. `settle` does
+    the rest on the run's own thread.
+    """
+
+    def __init__(
+        self,
+        fix: bool,
+        sites: Sites,
+        tracer: Tracer,
+        patches: PatchSet,
+        mending: Mending,
+        reporting: Reporting,
+        ranks: Ranks,
+        gaps: Gaps,
+    ) -> None:
+        self._fix, self._sites, self._tracer, self._patches = fix, sites, tracer, patches
+        self._mending, self._reporting, self._ranks, self._gaps = mending, reporting, ranks, gaps
+        self._when = ""
+        self._batch: BatchCopy | None = None
+        self._layout: BatchLayout | None = None
+        self._silent: list[Fault] = []
+        self._repairs: list[Repair] = []
+        self._raised: list[Conflict] = []
+        self._sites_met: set[object] = set()
+        self._unsent: list[Conflict] = []
+        self._unwarned: list[Conflict] = []
+        self._warnings: list[tuple[str, str, int]] = []
+        self.new_in_batch: list[Conflict] = []
+        self.failure: Failure | None = None
+        self.failed_ranks: dict[int, str] = {}  # with their errors, in the order that they failed
+
+    def begin_batch(self, when: str) -> None:
+        self._when, self.new_in_batch = when, []
+        self.set_batch(None, None)
+
+    def set_batch(self, batch: BatchCopy | None, layout: BatchLayout | None) -> None:
+        self._batch, self._layout = batch, layout
+
+    def notice(self, fault: Fault) -> None:
+        self._silent.append(fault)
+        self._announce_if_new(fault)
+
+    def note_repair(self, repair: Repair) -> None:
+        self._repairs.append(repair)
+        self._announce_if_new(repair.fault)
+
+    def explain(self, faults: list[Fault], torch_message: str) -> InplaceError:
+        """The error for a step that has failed. What was mended earlier in the same pass is part of the diagnosis."""
+        repairs, self._repairs = self._repairs, []
+        mended = [
+            repair.fault for repair in repairs if repair.fault not in faults and self._mending.is_new(repair.fault)
+        ]
+        unmended = [fault for fault in faults if not (fault.had_backup and not self._mending.is_new(fault))] or faults
+        conflicts = distinct(self._conflicts_of(unmended) + self._conflicts_of(mended))
+        reasons = dict.fromkeys(filter(None, map(why_not_repaired, faults))) if self._fix else {}
+        notes = [f"not repaired: {reason}" for reason in reasons]
+        error = InplaceError(self._reporting.error_text(conflicts, torch_message, notes), conflicts, torch_message)
+        self._raised += conflicts
+        self.failure = Failure(weakref.ref(error), faults, notes)
+        return error
+
+    def discard(self) -> None:
+        """Forgets an attempt at a step that is going to run again."""
+        self._silent, self._repairs, self._raised, self.failure = [], [], [], None
+
+    def settle(self, exchanges: bool) -> None:
+        """Brings the report and the patches up to date, and with `exchanges`, the other ranks too."""
+        silent, repairs, raised = self._silent, self._repairs, self._raised
+        self._silent, self._repairs, self._raised = [], [], []
+        if silent or repairs or raised:
+            with self._gaps.guarding("diagnose a fault"):
+                found = [*raised, *self._conflicts_of(silent), *self._commit(repairs)]
+                self._unsent += found
+                new = self._reporting.record(found)
+                self._unwarned += new
+                self.new_in_batch += new
+        if self._ranks.owes_news or (self._unsent and exchanges):
+            self.send()
+        if exchanges:
+            self.receive()
+        self._unsent = self._unsent if self._ranks.rank is not None else []
+
+    def warn(self) -> None:
+        """Apart from `settle`, since the user may have made warnings raise."""
+        conflicts, texts, self._unwarned, self._warnings = self._unwarned, self._warnings, [], []
+        self._reporting.warn_of(conflicts)
+        for text, file, line in texts:
+            warnings.warn_explicit(text, InplaceWarning, file, line)
+
+    def send(self, error: str = "") -> None:
+        if self._ranks.rank is None:
+            return
+        news = News(self._ranks.rank, self._unsent, dict(self._patches.rules), error=error)
+        self._unsent = []
+        if error:
+            news.notes = self._reporting.report.notes
+        elif self._mending.has_changed or news.conflicts:
+            with self._gaps.guarding("make fix.diff"):
+                news.plan = self._mending.source_fix.plan()
+        self._ranks.send(news)
+
+    def receive(self) -> bool:
+        """False if the other ranks cannot be reached."""
+        if self._ranks.rank is None:
+            return False
+        self._ranks.leaders_word()  # asked for now, since the group may be gone when it is needed
+        all_news = self._ranks.receive()
+        for news in all_news or ():
+            if news.error:
+                self.failed_ranks.setdefault(news.rank, news.error)
+            if news.rank != self._ranks.rank:
+                self.new_in_batch += self._reporting.record(news.conflicts)
+                self._reporting.add_notes(news.notes)
+                self._mending.adopt(news.rules if self._fix else {})
+                self._mending.source_fix.add_plan(news.plan)
+        return all_news is not None
+
+    def _commit(self, repairs: list[Repair]) -> list[Conflict]:
+        for rule, text in self._mending.lasting_writes(repairs) if self._batch is None else ():
+            self._reporting.add_notes([text])
+            self._warnings.append((text, rule.site.file, rule.site.line))
+        conflicts = self._conflicts_of(self._mending.commit(repairs, self._tracer.trace, self._batch, self._layout))
+        for conflict in conflicts:
+            conflict.repaired = True
+        return conflicts
+
+    def _conflicts_of(self, faults: list[Fault]) -> list[Conflict]:
+        return conflicts_of(faults, self._sites, self._when, self._ranks.rank)
+
+    def _announce_if_new(self, fault: Fault) -> None:
+        if self._ranks.rank is not None:
+            key = fault.nearest.key, *(write.place.key for write in fault.writes)
+            if key not in self._sites_met:
+                self._sites_met.add(key)
+                self._ranks.announce()

@@ -1,0 +1,31 @@
+"""What a run needs to know of the front end that drives it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lightning_inplace.report import Report
+
+if TYPE_CHECKING:  # it imports TensorBoard, which a run with no files does not need
+    from lightning_inplace.output.publisher import Publisher
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    """How a front end spells its options, and where its files go.
+
+    Attributes:
+        fix_option: How to ask for repair, as in `track(fix=True)`.
+        steps_option: How to ask for more steps, with `{0}` for their number.
+        open_publisher: Claims a folder, on the rank that writes the report. None if there are to be no files.
+        model_is_step: The model's own row covers the whole step, as a LightningModule's does.
+        replays: It may run a failed step again, so an error does not count until it says so.
+        on_publish: Called with each report that is written.
+    """
+
+    fix_option: str
+    steps_option: str
+    open_publisher: Callable[[], "Publisher"] | None = None
+    model_is_step: bool = False
+    replays: bool = False
+    on_publish: Callable[[Report], None] = lambda report: None

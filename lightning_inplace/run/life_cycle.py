@@ -1,0 +1,439 @@
+"""The life cycle of a run: tracked steps, then steps that only hold patches, and then its end."""
+
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from lightning_inplace._torch.state import without_function_modes
+from lightning_inplace.diagnosis.conflicts import distinct
+from lightning_inplace.diagnosis.sites import Sites
+from lightning_inplace.errors import InplaceError, add_advice, fault_behind
+from lightning_inplace.gaps import Gaps, logging_io_errors
+from lightning_inplace.options import Options
+from lightning_inplace.output import notices
+from lightning_inplace.output.message import patch_text
+from lightning_inplace.profiling.profiler import Profiler
+from lightning_inplace.repair import stored
+from lightning_inplace.repair.batch import BatchCopy
+from lightning_inplace.repair.diff.batch import BatchLayout
+from lightning_inplace.repair.patch_set import PatchSet
+from lightning_inplace.repair.repairer import Repairer
+from lightning_inplace.report import Report, Status
+from lightning_inplace.run.findings import Findings
+from lightning_inplace.run.front_end import FrontEnd
+from lightning_inplace.run.mending import Mending
+from lightning_inplace.run.ranks import Ranks
+from lightning_inplace.run.reporting import Reporting
+from lightning_inplace.source.source_file import Unprovable
+from lightning_inplace.source.trace import Tracer
+from lightning_inplace.text import short_path
+from lightning_inplace.tracking import routing
+from lightning_inplace.tracking.inplace_uses import InplaceUses
+from lightning_inplace.tracking.interception import Coverage, Interception
+from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.lost_writes import LostWrites
+from lightning_inplace.tracking.naming import Names
+from lightning_inplace.tracking.observer import Intervention, Observer, Observers
+from lightning_inplace.tracking.places import LOOP_SCOPE, Call, ModuleInfo
+from lightning_inplace.tracking.recorder import Recorder
+from lightning_inplace.tracking.records import Fault
+from lightning_inplace.tracking.saving import SaveHooks
+
+_NOT_MEASURED = "Compiled code runs untracked, so the layers inside it and what it saves are not measured."
+_NOT_CHECKED = "Compiled code ran untracked, so silent faults inside it were not looked for."
+
+
+class LoopEvents:
+    """What a front end may listen to, if it has to work out for itself where its steps begin and end."""
+
+    def model_called(self, call: Call) -> None:
+        """A module is about to run with grad enabled, outside every other module and every backward pass."""
+
+    def backward_ended(self) -> None:
+        """A backward pass has added to the gradients."""
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        """An optimizer has taken a step."""
+
+
+class Run:
+    """One training run under our eyes, in any framework.
+
+    A front end calls `open`. For each batch it calls `begin_batch`, `intercept` and `end_batch`, with `pause` wherever
+    the code that follows is not the step's. It ends with `close`.
+    """
+
+    def __init__(
+        self, options: Options, model: Module | None, front_end: FrontEnd, loop: LoopEvents | None = None
+    ) -> None:
+        self.options, self._front_end, self._loop = options, front_end, loop or LoopEvents()
+        self.gaps, self.ledger, self.ranks = Gaps(), Ledger(), Ranks()
+        self._names = Names(self.ledger, model)
+        self._observers, self._uses, self._lost_writes = Observers(self.gaps), InplaceUses(), LostWrites()
+        self._tracer, self._profiler = (
+            Tracer(self.ledger, self._names),
+            Profiler(self.ledger, self._names, self._observers),
+        )
+        sites, self.patches = Sites(self._names), PatchSet(self._names)
+        self.mending = Mending(self.ledger, self._names, sites, self.patches)
+        self._reporting = Reporting(
+            front_end, not options.fix, sites, self.patches, self._uses, self._profiler, self.ranks, self.gaps
+        )
+        self.findings = Findings(
+            options.fix, sites, self._tracer, self.patches, self.mending, self._reporting, self.ranks, self.gaps
+        )
+        self.repairer = Repairer(self.ledger, self.patches, options.check_silent, self.findings.note_repair)
+        self._intervention = self.repairer if options.fix else Intervention()
+        self._hooks = SaveHooks(
+            self.ledger, self._observers, self._intervention, self.gaps, self.findings.notice, options.check_silent
+        )
+        self._root = ModuleInfo("", type(model) if front_end.model_is_step else None)
+        self._interception: Interception | None = None
+        self._diff_root = self._no_diff_note = ""
+        self._step_label = 0
+        self._has_given_verdict = False
+        self.steps_done = 0
+        self.is_tracking = options.tracks(0)
+        self.met_compiled = self.skipped_compiled = False  # in the latest interception
+
+    @property
+    def report(self) -> Report:
+        with without_function_modes():
+            if not self._front_end.replays:
+                self._settle(exchanges=False)
+            return self._reporting.complete()
+
+    @property
+    def is_between_calls(self) -> bool:
+        """True unless a module or a backward pass is running."""
+        return self._interception is None or self._interception.state.call.parent is None
+
+    @property
+    def is_in_compiled_step(self) -> bool:
+        """Whether compiled code has run since interception began."""
+        return self._interception is not None and self._interception.skipped_compiled
+
+    @property
+    def steps_advice(self) -> str:
+        return f"{self._front_end.steps_option.format(self.steps_done + 1)} would track this step."
+
+    def open(self) -> None:
+        self._join_ranks()
+        routing.listen_to_optimizers(self._optimizer_stepped, self.gaps)
+
+    def add_note(self, note: str) -> None:
+        self._reporting.add_notes([note])
+
+    def resume_patches(self, state: dict[str, Any]) -> None:
+        with logging_io_errors("restore the checkpoint's patches"):
+            self.mending.resume(stored.from_stored(state, self._names))
+        if self.patches.rules and not self.ranks.rank:
+            notices.say(f"earlier patches are in force again\n{patch_text(self.patches.patches())}")
+
+    def stored_patches(self) -> dict[str, Any]:
+        return stored.to_stored(self.patches.in_force)
+
+    def begin_batch(self, when: str = "", start: int | None = None, begins_update: bool = True) -> None:
+        """`start` is the last serial number before the batch, if that was a while ago."""
+        self.ledger.batch_start = self.ledger.serial if start is None else start
+        if begins_update:
+            self.ledger.update_start = self.ledger.batch_start
+        self.findings.begin_batch(when)
+        self.mending.begin_batch()
+        self._tracer.begin_batch()
+
+    def restart_batch(self) -> None:
+        """The batch is going to run again. Its patches stay."""
+        self.ledger.batch_start = self.ledger.update_start = self.ledger.serial
+        self._lost_writes.take_faults()
+        self.findings.discard()
+        self._tracer.begin_batch()
+
+    def intercept(
+        self,
+        frame: FrameType | None = None,
+        batch: tuple[object, BatchCopy] | None = None,
+        in_full: bool = False,
+        searches: bool = True,
+        profiles: bool = True,
+        observers: Sequence[Observer] = (),
+    ) -> None:
+        """Intercepts the code that `frame` goes on to call: all of it in a tracked step, and else only what is patched.
+
+        `in_full` tracks a step that is not one of the tracked ones. Unless it `searches`, no new fault is repaired.
+        """
+        is_full, scopes = in_full or self.is_tracking, self.patches.scopes()
+        if not (is_full or scopes):
+            self.pause()
+            return
+        with without_function_modes():
+            own_observers: list[Observer] = []
+            if is_full:
+                with self.gaps.guarding("prepare to track a step"):
+                    own_observers = self._prepare_tracking(batch, profiles)
+            self._observers.replace([*own_observers, *observers])
+        self.repairer.begin(searches and is_full, batch and batch[1])
+        recorder = Recorder(
+            self.ledger,
+            self._hooks,
+            self._observers,
+            self._intervention,
+            self.gaps,
+            explain=self._explain if is_full else None,
+            check_silent=self.options.check_silent,
+        )
+        holds_compiled_saves = any(rule.save_is_compiled for rule in self.patches.in_force)
+        coverage = Coverage(recorder, None if is_full else scopes, bool(scopes), holds_compiled_saves)
+        if self._interception is not None:
+            self._interception.change_coverage(coverage)
+            return
+        path, scope = (("",), "") if self._front_end.model_is_step else ((), LOOP_SCOPE)
+        root = Call(None, self._root, path, scope, frame)
+        self.met_compiled = self.skipped_compiled = False
+        self._interception = Interception(coverage, root, self._names, self._observers, self, self.gaps)
+        routing.start(self._interception)
+
+    def pause(self, succeeded: bool = True) -> None:
+        """Stops intercepting, until the next call of `intercept`."""
+        interception = self._interception
+        if interception is not None:
+            routing.stop(interception)
+            self._note_compiled_code()
+            self._interception = None
+            self._end_profile(succeeded)
+            self._observers.replace([])
+
+    def end_batch(self, completes_step: bool, is_empty: bool = False, step_label: int | None = None) -> None:
+        """`step_label` is the step to file events under, if it is not the number of steps done."""
+        self.steps_done += 1 if completes_step else 0
+        self._step_label = self.steps_done if step_label is None else step_label
+        if not (self.is_tracking or self.patches.rules):
+            return
+        with without_function_modes():
+            self._finish_batch(is_empty, succeeded=True)
+            self._report_news()
+            if self.is_tracking and completes_step:
+                self._reporting.chart(max(self._step_label - 1, 0))
+            if self.is_tracking and not self.options.tracks(self.steps_done):
+                self.is_tracking = False
+                self._give_verdict()
+        self.findings.warn()
+
+    def close(self, error: BaseException | None, notes: Sequence[str] = (), is_empty: bool = True) -> None:
+        """Ends the run. An in-place error behind `error` gets the final diagnosis and `notes` into its text.
+
+        `is_empty` says that no batch is under way.
+        """
+        is_success = error is None or (isinstance(error, SystemExit) and not error.code)
+        if is_empty:
+            self._profiler.discard()
+        self.pause(is_success)
+        routing.stop_listening(self._optimizer_stepped)
+        self.repairer.end()
+        self._finish_batch(is_empty, is_success)
+        if error is not None and not is_success:
+            self._fail(error, list(notes))
+            return
+        self.findings.receive()
+        self._report_news()
+        self._give_verdict()
+        self.findings.warn()
+
+    def abandon(self) -> None:
+        """Ends a run in which nothing happened, with no files and no word."""
+        self.pause()
+        routing.stop_listening(self._optimizer_stepped)
+
+    def model_called(self, call: Call) -> None:
+        self._loop.model_called(call)
+
+    def backward_started(self) -> None:
+        with without_function_modes(), self.gaps.guarding("prepare for backward"):
+            self._join_ranks()
+            self._collect_lost_writes()
+            self._intervention.before_backward()
+
+    def backward_ended(self, accumulated: bool, completed: bool) -> None:
+        if accumulated:
+            self._loop.backward_ended()
+        with without_function_modes():
+            if completed:
+                self._settle(exchanges=self.is_tracking)
+            elif self.is_tracking and not self.ranks.owes_news:  # the cause may be that another rank has failed
+                self.findings.receive()
+        if completed:
+            self.findings.warn()
+
+    def _optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self.ledger.add_optimizer_step(optimizer)
+        self._loop.optimizer_stepped(optimizer)
+
+    def _join_ranks(self) -> None:
+        if self.ranks.join():
+            self._reporting.open_folder()
+
+    def _prepare_tracking(self, batch: tuple[object, BatchCopy] | None, profiles: bool) -> list[Observer]:
+        self._names.refresh()
+        self._uses.begin_batch()
+        if batch is not None:
+            self.ledger.label_batch(batch[1].contents.tensors, batch[1].array_addresses)
+            self.findings.set_batch(batch[1], BatchLayout.of(batch[0], self.ledger) if self.options.fix else None)
+        observers: list[Observer] = [self._uses]
+        observers += [self._lost_writes] if self.options.check_silent else []
+        observers += [self._tracer] if self.options.fix else []
+        if profiles and self.options.profile and self.is_tracking:
+            observers.append(self._profiler.begin(("",) if self._front_end.model_is_step else ()))
+        return observers
+
+    def _explain(self, faults: list[Fault], torch_message: str) -> Exception:
+        self._join_ranks()
+        error = self.findings.explain(faults, torch_message)
+        if not self._front_end.replays:
+            self._settle(exchanges=True)
+        return error
+
+    def _collect_lost_writes(self) -> None:
+        for fault in self._lost_writes.take_faults():
+            self.findings.notice(fault)
+
+    def _settle(self, exchanges: bool) -> None:
+        self._collect_lost_writes()
+        self.findings.settle(exchanges)
+
+    def _note_compiled_code(self) -> None:
+        if (interception := self._interception) is not None:
+            self.met_compiled, self.skipped_compiled = interception.met_compiled, interception.skipped_compiled
+            if interception.skipped_compiled and interception.coverage.scopes is None:
+                self.add_note(_NOT_MEASURED)
+                self.gaps.add(_NOT_CHECKED)
+
+    def _end_profile(self, succeeded: bool) -> None:
+        with without_function_modes(), self.gaps.guarding("measure the layers"):
+            self._profiler.end(succeeded)
+
+    def _finish_batch(self, is_empty: bool, succeeded: bool) -> None:
+        if is_empty:
+            self._profiler.discard()
+        self._end_profile(succeeded)
+        self._note_compiled_code()
+        self._settle(exchanges=False)
+        self._reporting.report.tracked_batches += 1 if self.is_tracking and not is_empty else 0
+        self.ledger.label_batch([], [])
+        self.findings.set_batch(None, None)
+        self.repairer.begin(searches=False)
+
+    def _report_news(self) -> None:
+        """Publishes what the batch has found, and tells of any repair."""
+        conflicts, self.findings.new_in_batch = self.findings.new_in_batch, []
+        if not self.mending.has_changed:
+            if conflicts:
+                self._reporting.publish(self._step_label)
+            return
+        rules_before = len(self.patches.rules)
+        with self.gaps.guarding("prove a flag needless"):
+            self.mending.switch_flags()
+        if len(self.patches.rules) != rules_before:
+            self.findings.send()
+        is_writer = self._reporting.is_writer
+        if is_writer:
+            self._update_diff()
+        folder = self._reporting.publish(self._step_label)
+        patches = self.patches.patches(leaving_out=self.mending.rules_before_batch)
+        repaired = [conflict for conflict in conflicts if conflict.repaired]
+        if is_writer and repaired:
+            notices.say(notices.repair_notice(repaired, patches, _report_in(folder), self._remedy(folder)))
+        self.mending.begin_batch()
+
+    def _update_diff(self) -> None:
+        report, source_fix = self._reporting.report, self.mending.source_fix
+        report.notes = [note for note in report.notes if note != self._no_diff_note]
+        report.diff, self._reporting.diff_bytes, reason = "", b"", "making it failed"
+        with self.gaps.guarding("make fix.diff"):
+            try:
+                diff = source_fix.diff()
+            except Unprovable as obstacle:
+                reason = str(obstacle)
+            else:
+                report.diff, self._reporting.diff_bytes, self._diff_root = diff.text, diff.content, diff.root
+                self._no_diff_note = ""
+                return
+        moment = "fit" if self._front_end.model_is_step else "training"
+        lines = [f"no fix.diff: {reason}.", f"Keep {self._front_end.fix_option}, or do this before {moment}:"]
+        self._no_diff_note = "\n".join([*lines, *(f"  {line}" for line in source_fix.instructions())])
+        self.add_note(self._no_diff_note)
+
+    def _remedy(self, folder: str | None) -> list[str]:
+        if self._no_diff_note:
+            return self._no_diff_note.splitlines()
+        if folder is None:
+            return ["fix      report.diff has the edit that makes it last. Pass a dirpath to get it as fix.diff."]
+        return [f"fix      {notices.apply_command(self._diff_root, f'{folder}/fix.diff')}"]
+
+    def _give_verdict(self) -> None:
+        """Publishes the report, and says once how the tracked steps went. A repair has spoken for itself."""
+        folder = self._reporting.publish(self._step_label)
+        report = self._reporting.report
+        is_wanted = self._front_end.open_publisher is not None and self._reporting.is_writer
+        if is_wanted and not self._has_given_verdict and (report.status != Status.REPAIRED or report.unchecked):
+            notices.say(notices.verdict(report, self.steps_done, _report_in(folder)))
+        self._has_given_verdict = True
+
+    def _fail(self, error: BaseException, notes: list[str]) -> None:
+        report, fault = self._reporting.report, fault_behind(error)
+        if fault is None:
+            self._report_news()
+        else:
+            notes = self._record_fault(fault, notes)
+        report.error = _describe(fault or error)
+        self.findings.send(report.error)
+        if fault is not None:
+            self.ranks.wait_for_other_failures()
+        is_connected = self.findings.receive()
+        first_failure = next(iter(self.findings.failed_ranks.items()), None)
+        if fault is None and first_failure is not None:  # this rank has only lost its connection to that one
+            report.error = first_failure[1]
+        is_first = first_failure[0] == self.ranks.rank if is_connected and first_failure else fault is not None
+        path = _report_in(self._reporting.publish(self._step_label, for_the_job=is_first))
+        if fault is not None:
+            self._complete_message(fault, error, notes, path)
+
+    def _record_fault(self, fault: BaseException, notes: list[str]) -> list[str]:
+        """Returns the notes that the error is to show."""
+        self.mending.take_back()
+        for conflict in self.findings.new_in_batch:
+            conflict.repaired = False
+        failure = self.findings.failure
+        if failure is not None and failure.error() is fault:
+            notes = notes if any(note.startswith("not repaired") for note in notes) else [*failure.notes, *notes]
+        elif isinstance(fault, InplaceError):  # from a guard or a tracker inside this one
+            self._reporting.record(fault.conflicts)
+        else:
+            self.add_note(str(fault))
+        self._reporting.add_notes(notes)
+        return notes
+
+    def _complete_message(self, fault: BaseException, error: BaseException, notes: list[str], path: str | None) -> None:
+        notes = [*notes, f"the report is in {short_path(path)}"] if path else notes
+        failure = self.findings.failure
+        if isinstance(fault, InplaceError) and failure is not None and failure.error() is fault:
+            known = {conflict.identity: conflict for conflict in self._reporting.report.conflicts}
+            earlier = [conflict for conflict in self.findings.new_in_batch if not conflict.silent]
+            conflicts = [known.get(conflict.identity, conflict) for conflict in (*fault.conflicts, *earlier)]
+            fault.conflicts = distinct(conflicts)
+            fault.args = (self._reporting.error_text(fault.conflicts, fault.torch_message, notes),)
+        elif notes and fault is error:
+            add_advice(fault, "\n".join(notes))
+        if notes and fault is not error:  # the error that replaced it may never show its text
+            notices.say("\n".join(notes))
+
+
+def _report_in(folder: str | None) -> str | None:
+    return folder and f"{folder}/report.json"
+
+
+def _describe(error: BaseException) -> str:
+    text = error.torch_message if isinstance(error, InplaceError) else str(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

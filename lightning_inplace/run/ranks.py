@@ -1,0 +1,146 @@
+"""How the ranks of a job share what they find, so that there is one report and every rank has every patch.
+
+They use the process group's store, not collectives. So a healthy step never waits, and a failed rank is heard even
+while the others are stuck in an all-reduce.
+"""
+
+import itertools
+import os
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic, sleep
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_inplace._torch.distributed import job_store
+from lightning_inplace.repair.diff.source_fix import Plan
+from lightning_inplace.repair.rules import Rule
+from lightning_inplace.report import Conflict
+
+_NEWS_PATIENCE_SECONDS = 10.0
+_FAILURE_PATIENCE_SECONDS = 3.0
+
+# Ranks match their runs by the order in which those join the group.
+_runs = itertools.count()
+
+
+@dataclass
+class News:
+    """What one rank has found since it last told the others."""
+
+    rank: int
+    conflicts: list[Conflict] = field(default_factory=list)
+    rules: dict[Rule, int] = field(default_factory=dict)
+    plan: Plan = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    error: str = ""  # set if the rank has failed
+
+
+class Ranks:
+    """One run's link to the same run on the other ranks. With no process group, every method does nothing.
+
+    The store is fetched for each use, because holding it would keep a destroyed group's server alive. Its errors are
+    ignored: they mean that its host has left, and that the job is ending.
+    """
+
+    def __init__(self) -> None:
+        self.rank: int | None = None  # None unless the run has joined a group of several ranks
+        self._prefix = ""
+        self._has_announced = False
+        self._received = self._given_up_on = 0
+        self._first_ranks_word: list[Any] = []
+
+    def join(self) -> bool:
+        """True the first time that there is a group to join."""
+        if self.rank is not None or job_store("") is None:
+            return False
+        self.rank = dist.get_rank()
+        self._prefix = f"lightning-inplace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
+        return True
+
+    def store(self, topic: str = "") -> Any:
+        """None if there is no group, or no longer one."""
+        return None if self.rank is None else job_store(f"{self._prefix}/{topic}")
+
+    def lead(self, word: object) -> None:
+        """The first rank says that it writes the report, and where."""
+        with suppress(RuntimeError):
+            self.store().set("leader", pickle.dumps(word))
+
+    def leaders_word(self) -> list[Any]:
+        """What the first rank has said, or an empty list if it is not known to be tracking."""
+        if not self._first_ranks_word and (store := self.store()) is not None:
+            with suppress(RuntimeError):
+                self._first_ranks_word = [pickle.loads(store.get("leader"))] if store.check(["leader"]) else []
+        return self._first_ranks_word
+
+    def announce(self) -> None:
+        """Says that news is coming. Said before gradients are exchanged, it is heard by the end of the same step."""
+        if not self._has_announced and (store := self.store()) is not None:
+            self._has_announced = True
+            with suppress(RuntimeError):
+                store.add("announced", 1)
+
+    @property
+    def owes_news(self) -> bool:
+        return self._has_announced
+
+    def send(self, news: News) -> None:
+        self.announce()
+        self._has_announced = False
+        if (store := self.store()) is not None:
+            with suppress(RuntimeError):
+                append_to(store, "news", news)
+                store.add("sent", 1)
+                store.add("failed", 1 if news.error else 0)
+
+    def receive(self) -> list[News] | None:
+        """The news since the last call, this rank's own included. None if the store cannot be reached."""
+        if (store := self.store()) is not None:
+            with suppress(RuntimeError):
+                if not store.check(["announced"]):
+                    return []
+                announced = count_of(store, "announced")
+                if not wait_until(
+                    lambda: count_of(store, "sent") + self._given_up_on >= announced, _NEWS_PATIENCE_SECONDS
+                ):
+                    self._given_up_on = announced - count_of(store, "sent")
+                if count_of(store, "sent") <= self._received:
+                    return []
+                news: list[News] = items_of(store, "news")[self._received :]
+                self._received += len(news)
+                return news
+        return None
+
+    def wait_for_other_failures(self) -> None:
+        """The launcher kills every rank once one exits, and most faults hit all ranks at about the same time."""
+        if (store := self.store()) is not None:
+            with suppress(RuntimeError):
+                wait_until(lambda: count_of(store, "failed") >= dist.get_world_size(), _FAILURE_PATIENCE_SECONDS)
+
+
+def append_to(store: Any, key: str, item: object) -> None:
+    store.append(key, pickle.dumps(item).hex() + " ")
+
+
+def items_of(store: Any, key: str) -> list[Any]:
+    words = store.get(key).decode().split() if store.check([key]) else []
+    return [pickle.loads(bytes.fromhex(word)) for word in words]
+
+
+def count_of(store: Any, key: str) -> int:
+    return int(store.add(key, 0))
+
+
+def wait_until(is_over: Callable[[], bool], patience: float) -> bool:
+    """False if `patience` seconds pass first."""
+    began, pause = monotonic(), 0.0002
+    while not is_over():
+        if monotonic() - began > patience:
+            return False
+        sleep(pause)
+        pause = min(2 * pause, 0.01)
+    return True

@@ -1,0 +1,129 @@
+"""Keeps a run's report up to date, and gets it to the user."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from lightning_inplace.diagnosis.audit import audit_of
+from lightning_inplace.diagnosis.conflicts import merge
+from lightning_inplace.diagnosis.sites import Sites
+from lightning_inplace.errors import InplaceWarning
+from lightning_inplace.gaps import Gaps, logging_io_errors
+from lightning_inplace.output.findings import fold
+from lightning_inplace.output.message import describe, error_text
+from lightning_inplace.profiling.profiler import Profiler
+from lightning_inplace.repair.patch_set import PatchSet
+from lightning_inplace.report import AuditEntry, Conflict, Report, Status
+from lightning_inplace.run.front_end import FrontEnd
+from lightning_inplace.run.ranks import Ranks
+from lightning_inplace.tracking.inplace_uses import InplaceUses
+
+if TYPE_CHECKING:
+    from lightning_inplace.output.publisher import Publisher
+
+_NO_BACKWARD = "No backward pass ran in the tracked code, so no saved tensor was checked."
+
+
+class Reporting:
+    """One run's `Report`, and its files. In a job with several ranks, only the first writes, unless another fails."""
+
+    def __init__(
+        self,
+        front_end: FrontEnd,
+        offers_fix: bool,
+        sites: Sites,
+        patches: PatchSet,
+        uses: InplaceUses,
+        profiler: Profiler,
+        ranks: Ranks,
+        gaps: Gaps,
+    ) -> None:
+        self._front_end, self._sites, self._patches, self._uses = front_end, sites, patches, uses
+        self._profiler, self._ranks, self._gaps = profiler, ranks, gaps
+        self._offer = front_end.fix_option if offers_fix else ""
+        self._publisher: Publisher | None = None
+        self.report = Report()
+        self.diff_bytes = b""
+
+    @property
+    def is_writer(self) -> bool:
+        """A rank also writes for itself if the first rank is not tracking."""
+        return not self._ranks.rank or not self._ranks.leaders_word()
+
+    def open_folder(self) -> None:
+        """Done early, so that the other ranks can be told where it is, and a later run knows that it is taken."""
+        if self._ranks.rank == 0:
+            publisher = self._own_publisher()
+            self._ranks.lead(publisher and publisher.folder)
+
+    def record(self, conflicts: list[Conflict]) -> list[Conflict]:
+        """Returns those that are new."""
+        return merge(self.report.conflicts, conflicts)
+
+    def add_notes(self, notes: Iterable[str]) -> None:
+        self.report.notes += [note for note in dict.fromkeys(notes) if note not in self.report.notes]
+
+    def error_text(self, conflicts: list[Conflict], torch_message: str, notes: Sequence[str]) -> str:
+        safe_sites = sum(entry.safe for entry in self._audit([*self.report.conflicts, *conflicts]))
+        return error_text(conflicts, torch_message, notes, safe_sites, self._offer)
+
+    def warn_of(self, conflicts: list[Conflict]) -> None:
+        for finding in fold([conflict for conflict in conflicts if conflict.silent and not conflict.repaired]):
+            site = finding.first.write
+            warnings.warn_explicit(
+                describe(finding.conflicts, self._offer) + "\n", InplaceWarning, site.file, site.line
+            )
+
+    def complete(self) -> Report:
+        report = self.report
+        with self._gaps.guarding("complete its report"):
+            report.patches = self._patches.patches()
+            self._profiler.fill_in(report)
+            report.audit = self._audit(report.conflicts)
+            self.add_notes(self._profiler.notes)
+        lacks_backward = report.tracked_batches and not (self._uses.saw_backward or report.error)
+        report.unchecked = [*self._gaps.sentences, *([_NO_BACKWARD] if lacks_backward else [])]
+        report.status = _status_of(report).value
+        return report
+
+    def chart(self, step: int) -> None:
+        if not self._ranks.rank and (publisher := self._own_publisher()) is not None:
+            publisher.chart(self._profiler.latest_layers, step)
+
+    def publish(self, step: int, for_the_job: bool = False) -> str | None:
+        """Returns the folder, if the report was written. `for_the_job` has this rank write in the first one's stead."""
+        self.complete()
+        publisher = self._own_publisher() if self.is_writer else self._leaders_publisher() if for_the_job else None
+        if self.is_writer or for_the_job:
+            self._front_end.on_publish(self.report)
+        return None if publisher is None else publisher.publish(self.report, self.diff_bytes, step)
+
+    def _audit(self, conflicts: list[Conflict]) -> list[AuditEntry]:
+        uses, is_reliable = list(self._uses.uses.values()), not self._gaps.records_are_unreliable
+        return audit_of(uses, conflicts, self._patches.patches(), self._sites, is_reliable)
+
+    def _own_publisher(self) -> "Publisher | None":
+        if self._publisher is None and self._front_end.open_publisher is not None:
+            from lightning_inplace.output.publisher import Publisher
+
+            self._publisher = Publisher(None)
+            with logging_io_errors("prepare its folder"):
+                self._publisher = self._front_end.open_publisher()
+        return self._publisher
+
+    def _leaders_publisher(self) -> "Publisher | None":
+        (folder,) = self._ranks.leaders_word()
+        if folder is None:
+            return None
+        from lightning_inplace.output.publisher import Publisher
+
+        return Publisher(folder)
+
+
+def _status_of(report: Report) -> Status:
+    still_open = [conflict for conflict in report.conflicts if not conflict.repaired]
+    if report.error or any(not conflict.silent for conflict in still_open):
+        return Status.FAILED
+    if still_open:
+        return Status.WARNED
+    return Status.REPAIRED if report.patches else Status.OK

@@ -1,0 +1,66 @@
+"""A source file as it is on disk, with its syntax tree."""
+
+import ast
+import warnings
+from collections.abc import Iterator
+from importlib.util import decode_source
+from pathlib import Path
+from types import CodeType
+
+from lightning_inplace.source.syntax import Span, span_of
+from lightning_inplace.text import short_path
+
+
+class Unprovable(Exception):
+    """Why the source does not show that an edit is right."""
+
+
+class SourceFile:
+    """One file's bytes, lines and syntax tree. It can tell whether it is still the code that is running."""
+
+    def __init__(self, path: str) -> None:
+        if not (path.endswith(".py") and Path(path).is_file()):
+            raise Unprovable("the code is in a notebook, or has no source file")
+        self.path, self.content = path, Path(path).read_bytes()
+        self._changed = f"{short_path(path)} no longer matches the code that is running"
+        try:
+            with warnings.catch_warnings(action="ignore"):  # the import has already shown them
+                self.lines = decode_source(self.content).split("\n")
+                self.tree = ast.parse(self.content)
+                self._codes = list(_codes_in(compile(self.content, path, "exec", dont_inherit=True)))
+        except (SyntaxError, ValueError):
+            raise Unprovable(self._changed) from None
+        self._nodes = [node for node in ast.walk(self.tree) if isinstance(node, (ast.expr, ast.stmt))]
+        self._by_span = {span_of(node): node for node in self._nodes}  # of two with one span, the inner
+
+    def check(self, running: CodeType) -> None:
+        """Raises unless the file still compiles to this code."""
+        if not any(code == running and [*code.co_positions()] == [*running.co_positions()] for code in self._codes):
+            raise Unprovable(self._changed)
+
+    def node_at(self, span: Span) -> ast.expr | ast.stmt | None:
+        """The smallest node around a span. A method call on a line of its own has the span of that line alone."""
+        if span in self._by_span:
+            return self._by_span[span]
+        return next((node for node in reversed(self._nodes) if encloses(node, span)), None)
+
+    def function_of(self, code: CodeType) -> ast.FunctionDef | None:
+        self.check(code)
+        named = (node for node in self._nodes if isinstance(node, ast.FunctionDef) and node.name == code.co_name)
+        return next((node for node in named if _first_line(node) == code.co_firstlineno), None)
+
+
+def encloses(node: ast.expr | ast.stmt, span: Span) -> bool:
+    first, last, left, right = span_of(node)
+    return (first, left) <= (span[0], span[2]) and (span[1], span[3]) <= (last, right)
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return function.decorator_list[0].lineno if function.decorator_list else function.lineno
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes_in(constant)

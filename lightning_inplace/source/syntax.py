@@ -1,0 +1,98 @@
+"""Reads the user's source: the excerpt for an instruction, and the syntax around it."""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from functools import lru_cache
+
+from lightning_inplace.origins import installed_package
+from lightning_inplace.report import Frame
+from lightning_inplace.tracking.places import Instruction, position
+
+# First line, last line, first column, end column. Columns count UTF-8 bytes.
+Span = tuple[int, int, int, int]
+
+
+def frame_at(file: str, span: Span, function: str = "") -> Frame:
+    line, last_line, start, end = span
+    source = linecache.getline(file, line).rstrip()
+    encoded = source.encode()
+    start, end = (len(encoded[:column].decode(errors="ignore")) for column in (start, end))
+    start = max(start, len(source) - len(source.lstrip()))
+    end = len(source) if last_line > line or end <= start else end
+    return Frame(file, line, function, source, start, end, installed=installed_package(file) is not None)
+
+
+def frame_of(instruction: Instruction) -> Frame:
+    code, offset = instruction
+    return frame_at(code.co_filename, position(code, offset), code.co_name)
+
+
+def span_of(node: ast.expr | ast.stmt) -> Span:
+    return node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset or 0
+
+
+def syntax_of(file: str) -> ast.Module:
+    """Empty if the source is missing, or is no longer valid."""
+    return _parse("".join(linecache.getlines(file)))
+
+
+@lru_cache(maxsize=16)
+def _parse(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def nodes_around(instruction: Instruction) -> list[ast.expr | ast.stmt]:
+    """The expression or statement that an instruction runs, then all that enclose it."""
+    code, offset = instruction
+    line, last_line, start, end = position(code, offset)
+    enclosing: list[ast.expr | ast.stmt] = []
+    pending: list[ast.AST] = [syntax_of(code.co_filename)]
+    while pending:
+        for child in ast.iter_child_nodes(pending.pop()):
+            if not isinstance(child, (ast.expr, ast.stmt)):
+                pending.append(child)
+                continue
+            first, last, left, right = span_of(child)
+            if (first, left) <= (line, start) and (last_line, end) <= (last, right):
+                enclosing.append(child)
+                pending.append(child)
+    return enclosing[::-1]
+
+
+def assignments_in(tree: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Each target with its value. `a, b = x, y` gives two."""
+    pairs: list[tuple[ast.expr, ast.expr]] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            pairs += [(target, node.value) for target in node.targets]
+        elif isinstance(node, ast.AnnAssign) and node.value:
+            pairs.append((node.target, node.value))
+    for target, value in pairs:
+        yield from _unpacked(target, value)
+
+
+def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+        for pair in zip(target.elts, value.elts, strict=True):
+            yield from _unpacked(*pair)
+    else:
+        yield target, value
+
+
+def later_reader(instruction: Instruction) -> tuple[str, int] | None:
+    """The name of a call's first argument, and a line of the same function that reads that name afterwards."""
+    around = nodes_around(instruction)
+    call = around[0] if around else None
+    function = next((node for node in around if isinstance(node, ast.FunctionDef)), None)
+    if not (function and isinstance(call, ast.Call) and call.args and isinstance(argument := call.args[0], ast.Name)):
+        return None
+    statement = next(node for node in around if isinstance(node, ast.stmt))
+    uses = [node for node in ast.walk(function) if isinstance(node, ast.Name) and node.id == argument.id]
+    uses = [use for use in uses if use is not argument and use.lineno >= statement.lineno]
+    # On one line, the right side is read before the left side is bound.
+    first = min(uses, key=lambda use: (use.lineno, isinstance(use.ctx, ast.Store)), default=None)
+    return (argument.id, first.lineno) if first and isinstance(first.ctx, ast.Load) else None

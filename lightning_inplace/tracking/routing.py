@@ -1,0 +1,232 @@
+"""Starts and stops interceptions, and hands each call of a replaced attribute to the calling thread's own.
+
+The replaced attributes are shared by the whole process. Everything is lifted while compiled code runs, since a mode or
+a wrapper would change what is compiled.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_inplace._torch import replacements as targets
+from lightning_inplace._torch.replacements import AnyFunction, Handler, Replacements, is_compiled_entry
+from lightning_inplace._torch.state import handed_value, is_tracing
+from lightning_inplace.gaps import Gaps
+from lightning_inplace.tracking.interception import Args, Interception, Kwargs
+from lightning_inplace.tracking.operations import BUFFER_BROADCAST, CHECKPOINT, SCRIPT_CALL
+from lightning_inplace.tracking.recorder import drop_own_hooks, own_hooks_lifted
+from lightning_inplace.tracking.threads import ThreadState
+
+StepListener = Callable[[Optimizer], None]
+
+_OTHER_THREAD = "Modules ran on another thread, as under nn.DataParallel, and were not tracked there."
+_OTHERS_COMPILED = "Another thread ran compiled code. For that time, module calls and backward passes were not seen."
+_NESTED = "Another guard or tracker took over for a while, so that part of the run is in its report."
+
+
+class _Thread(threading.local):
+    """What each thread has started. Only its newest interception is active."""
+
+    def __init__(self) -> None:
+        self.interceptions: list[Interception] = []
+        self.step_listeners: list[StepListener] = []
+        self.compiled_call: tuple[int, ExitStack] | None = None  # the id of its frame, and what to undo at its end
+
+
+_thread = _Thread()
+_started: list[Interception] = []  # on all threads
+
+
+def start(interception: Interception) -> None:
+    _note_missing(_ATTRIBUTES, interception.gaps)
+    _note_missing(_COMPILER, interception.gaps)
+    if _thread.interceptions:
+        _thread.interceptions[-1].activate(False)
+        _thread.interceptions[-1].gaps.add(_NESTED)
+    _thread.interceptions.append(interception)
+    _started.append(interception)
+    _COMPILER.acquire(interception)
+    _ATTRIBUTES.acquire(interception)
+    interception.activate(True)
+
+
+def stop(interception: Interception) -> None:
+    """Safe to call twice, and after Ctrl-C has cut any of our own code short."""
+    was_active = interception.is_active
+    interception.activate(False)
+    if was_active and interception.state.operation is None:
+        drop_own_hooks()
+    _ATTRIBUTES.release(interception)
+    _COMPILER.release(interception)
+    for started in (_started, _thread.interceptions):
+        if interception in started:
+            started.remove(interception)
+    if was_active and _thread.interceptions:
+        _thread.interceptions[-1].activate(True)
+
+
+def listen_to_optimizers(listener: StepListener, gaps: Gaps) -> None:
+    """Calls `listener` after each optimizer step on this thread, whether or not anything is intercepted."""
+    _note_missing(_OPTIMIZERS, gaps)
+    _thread.step_listeners.append(listener)
+    _OPTIMIZERS.acquire(listener)
+
+
+def stop_listening(listener: StepListener) -> None:
+    _OPTIMIZERS.release(listener)
+    if listener in _thread.step_listeners:
+        _thread.step_listeners.remove(listener)
+
+
+def _note_missing(replacements: Replacements, gaps: Gaps) -> None:
+    for target in replacements.missing():
+        gaps.add(f"This torch has no {target.name}, so {target.reveals} were not seen.")
+        gaps.records_are_unreliable = True
+
+
+def _current() -> tuple[Interception, ThreadState] | None:
+    if _thread.interceptions:
+        interception = _thread.interceptions[-1]
+        return interception, interception.state
+    threads = handed_value()
+    return None if threads is None else (threads.owner, threads.state())
+
+
+def _routed(method: Callable[..., Any], **options: Any) -> Handler:
+    """A handler that calls this method of the thread's interception."""
+
+    def handle(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+        current = _current()
+        if current is None and method is Interception.call_module:
+            _note_other_thread(args[0])
+        if current is None or not current[0].is_active or is_tracing():
+            return original(*args, **kwargs)
+        return method(*current, original, args, kwargs, **options)
+
+    return handle
+
+
+def _note_other_thread(module: torch.nn.Module) -> None:
+    for interception in list(_started):
+        if interception.coverage.scopes is None and interception.names.knows(module):
+            interception.gaps.add(_OTHER_THREAD)
+
+
+@contextmanager
+def _lifted() -> Iterator[None]:
+    """Leaves torch as it is without us, apart from the switch that tells us when compiled code ends."""
+    current, token = _current(), object()
+    was_on = current is not None and current[0].place_mode(False)
+    try:
+        _ATTRIBUTES.lift(token)
+        yield
+    finally:
+        _ATTRIBUTES.lower(token)
+        if current is not None:
+            current[0].place_mode(was_on)
+
+
+def _call_lifted(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    with _lifted():
+        return original(*args, **kwargs)
+
+
+def _run_backward(
+    interception: Interception, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs
+) -> Any:
+    # Compiled code has a compiled backward too, which is best kept from the mode. But a patch must not lapse in code
+    # that checkpointing runs again, since no error would show it.
+    if interception.skipped_compiled and not (interception.met_checkpoint and interception.coverage.has_patches):
+        return interception.run_backward(
+            state, lambda *args, **kwargs: _call_lifted(original, args, kwargs), args, kwargs
+        )
+    return interception.run_backward(state, original, args, kwargs)
+
+
+@contextmanager
+def _disable_hooks(original: AnyFunction, args: Args, kwargs: Kwargs) -> Iterator[None]:
+    with own_hooks_lifted(), original(*args, **kwargs):
+        yield
+
+
+def _switch_compiler(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    """Dynamo calls this on the way into compiled code, and on the way out."""
+    caller, running = sys._getframe(2), _thread.compiled_call
+    if running is not None and running[0] == id(caller):
+        _thread.compiled_call = None
+        running[1].close()
+    elif running is None and is_compiled_entry(caller.f_code):
+        _enter_compiled(caller, runs_eagerly=args[0] is None)
+    return original(*args, **kwargs)
+
+
+def _enter_compiled(caller: FrameType, runs_eagerly: bool) -> None:
+    current = _current()
+    if current is not None:
+        current[0].met_compiled = True
+    if runs_eagerly:
+        return
+    undo = ExitStack()
+    _thread.compiled_call = id(caller), undo
+    # The switch must stay until this call ends, even if the thread that wanted it stops tracking.
+    _COMPILER.acquire(undo)
+    undo.callback(_COMPILER.release, undo)
+    undo.enter_context(_lifted())
+    for other in list(_started):
+        if other not in _thread.interceptions and (current is None or other is not current[0]):
+            other.gaps.add(_OTHERS_COMPILED)
+    if current is not None:
+        interception, state = current
+        interception.skipped_compiled = True
+        if interception.coverage.holds_compiled_saves:
+            undo.enter_context(interception.coverage.recorder.holding_compiled_saves(state, caller))
+
+
+def _optimizer_stepped(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    if not torch.compiler.is_compiling():  # a counter inside a compiled optimizer would recompile it every step
+        for listener in list(_thread.step_listeners):
+            listener(args[0])
+    return original(*args, **kwargs)
+
+
+_ATTRIBUTES = Replacements(
+    {
+        targets.MODULE_CALL: _routed(Interception.call_module),
+        targets.BACKWARD: _routed(_run_backward),
+        targets.FUNCTION_APPLY: _routed(Interception.apply_function),
+        targets.ZERO_GRAD: _routed(Interception.zero_grad),
+        targets.SCRIPT_METHOD: _routed(Interception.call_opaque, op=SCRIPT_CALL),
+        targets.SCRIPT_FUNCTION: _routed(Interception.call_opaque, op=SCRIPT_CALL),
+        targets.BUFFER_BROADCAST: _routed(Interception.call_opaque, op=BUFFER_BROADCAST),
+        targets.CHECKPOINT_INPUT: _routed(Interception.call_opaque, op=CHECKPOINT),
+        # Transformer layers ask this before their fused path, and skipping that path would change their results.
+        targets.HAS_TORCH_FUNCTION: _routed(Interception.call_without_mode),
+        targets.DISABLE_HOOKS: _disable_hooks,
+        # These two keep the functions that they find, which must be torch's own.
+        targets.MODULE_COMPILE: _call_lifted,
+        targets.JIT_SCRIPT: _call_lifted,
+    }
+    | ({targets.SAVE_FOR_BACKWARD: _routed(Interception.save_for_backward)} if targets.APPLY_IS_NATIVE else {})
+)
+_COMPILER = Replacements({targets.COMPILER_SWITCH: _switch_compiler})
+_OPTIMIZERS = Replacements({targets.OPTIMIZER_STEPPED: _optimizer_stepped})
+
+
+def _stop_in_forked_child() -> None:
+    for replacements in (_ATTRIBUTES, _COMPILER, _OPTIMIZERS):
+        replacements.reset()
+    while _thread.interceptions:
+        _thread.interceptions.pop().activate(False)
+    _thread.step_listeners.clear()
+    _started.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_forked_child)

@@ -1,0 +1,75 @@
+"""Hides the frames that tracking adds to the stack, where they would change what a program does."""
+
+import ast
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from torch.overrides import handle_torch_function
+
+from lightning_inplace.origins import STAND_IN_NAME
+
+_MOST_CACHED_CALLERS = 20_000
+_FRAMES_PER_MODULE_CALL = 4
+_FRAMES_PER_OPERATION = 60
+
+
+def _stand_in_template() -> CodeType:
+    tree = ast.parse("lambda function, /, *args, **kwargs: function(*args, **kwargs)", mode="eval")
+    for node in ast.walk(tree):  # with no columns, a traceback draws no carets under the user's line
+        vars(node).update(col_offset=-1, end_col_offset=-1)
+    code = next(each for each in compile(tree, "", "eval").co_consts if isinstance(each, CodeType))
+    return code.replace(co_name=STAND_IN_NAME)
+
+
+_TEMPLATE = _stand_in_template()
+_DISPATCH_CODE = handle_torch_function.__code__
+# By the caller's code id and offset. The caller's code is kept too, so that its id is not reused.
+_stand_ins: dict[tuple[int, int], tuple[CodeType, CodeType]] = {}
+
+
+def as_called_from(frame: FrameType | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, called through a frame with the file, line and globals of the code that really called it.
+
+    A warning takes its place, its filters and its "once for each line" from the calling frame, which would be ours.
+    """
+    if frame is not None and frame.f_code is _DISPATCH_CODE:  # a torch function in Python has handed itself over
+        frame = frame.f_back and frame.f_back.f_back
+    if frame is None:
+        return function
+    code = frame.f_code
+    key = id(code), frame.f_lasti
+    cached = _stand_ins.get(key)
+    if cached is None:
+        if len(_stand_ins) > _MOST_CACHED_CALLERS:
+            _stand_ins.clear()
+        line = frame.f_lineno or code.co_firstlineno
+        cached = _stand_ins[key] = code, _TEMPLATE.replace(co_filename=code.co_filename, co_firstlineno=line)
+    return partial(FunctionType(cached[1], frame.f_globals), function)
+
+
+class RecursionRoom:
+    """Raises the recursion limit by the frames that tracking adds, so that a recursive model goes as deep as ever."""
+
+    # Models that nest less deeply than this never have the limit touched.
+    LEAST_DEPTH = 12
+
+    def __init__(self) -> None:
+        self._users_limit = self._raised_limit = 0
+
+    def make_room(self, module_depth: int) -> None:
+        limit = sys.getrecursionlimit()
+        if limit != self._raised_limit:
+            self._users_limit = limit
+        wanted = self._users_limit + _FRAMES_PER_MODULE_CALL * module_depth + _FRAMES_PER_OPERATION
+        # Endless recursion must still end. Each level takes at least three frames of the user's own limit.
+        if wanted > limit and module_depth < self._users_limit // 3:
+            self._raised_limit = wanted
+            sys.setrecursionlimit(wanted)
+
+    def give_back(self) -> None:
+        if sys.getrecursionlimit() == self._raised_limit:
+            sys.setrecursionlimit(self._users_limit)
+        self._raised_limit = 0
