@@ -15,6 +15,7 @@ lint: .venv/dev.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 bench: .venv/dev.installed
 	.venv/bin/python benchmarks/run.py

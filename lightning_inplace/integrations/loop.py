@@ -42,7 +42,7 @@ class Loop(LoopEvents):
         dirpath = options.folder and absolute_folder(options.folder)
         has_files = dirpath or default_folder
         open_publisher = partial(_open_publisher, dirpath, default_folder, rank) if has_files else None
-        self.run = Run(options, model, FrontEnd(fix_option, steps_option, open_publisher), self)
+        self.run = Run(options, model, FrontEnd(fix_option, f"{steps_option} would track it.", open_publisher), self)
         self.is_idle = True  # nothing has happened that is worth a report
         # A milestone is the end of a backward pass or of an optimizer's step.
         self._milestones = self._serial_at_milestone = 0

@@ -17,7 +17,7 @@ def outcome(report: Report) -> str:
 
 
 def _findings(report: Report) -> str:
-    repaired = sum(conflict.repaired for conflict in report.conflicts)
+    repaired = sum(conflict.repaired or report.status == Status.REPAIRED for conflict in report.conflicts)
     still_open = len(report.conflicts) - repaired
     repairs = f"repaired {plural(repaired, 'conflict')} with {plural(len(report.patches), 'patch')}"
     if not repaired:

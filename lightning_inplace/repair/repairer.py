@@ -26,7 +26,7 @@ from lightning_inplace._torch.tensors import (
 )
 from lightning_inplace.diagnosis.kinds import is_patchable
 from lightning_inplace.repair.batch import BatchCopy
-from lightning_inplace.repair.copying import copies_of
+from lightning_inplace.repair.copying import copies_of, copy_of
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.rules import EVERY_SLOT, Rule
 from lightning_inplace.report import Action
@@ -119,6 +119,13 @@ class Repairer(Intervention):
             is_target = any(self._ledger.find(target) is save.storage for target in operation.targets)
             if is_target and self._wants(save, self._patches.writing_at(operation.place)):
                 operation.backed_up += self._back_up([save], save.storage)
+
+    def stand_in(self, save: Save, tensor: Tensor) -> Tensor:
+        """After the tracked steps, the read that this is recomputed for may not be intercepted. So it is copied now."""
+        if self._searches or not self._is_on or save.storage.owner is Owner.PARAMETER:
+            return tensor
+        is_covered = any(rule.save is not None and rule.save.matches(save.place) for rule in self._patches.in_force)
+        return copy_of(tensor) if is_covered else tensor
 
     def after_write(self, operation: Operation) -> list[Save]:
         watched = []

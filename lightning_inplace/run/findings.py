@@ -98,6 +98,13 @@ class Findings:
         """Forgets an attempt at a step that is going to run again."""
         self._silent, self._repairs, self._raised, self.failure = [], [], [], None
 
+    def reinstate(self, error: InplaceError) -> None:
+        """The step fails after all, with the error of an earlier attempt."""
+        failure = self.failure
+        self.discard()
+        self._raised = list(error.conflicts)
+        self.failure = failure if failure and failure.error() is error else Failure(weakref.ref(error), [], [])
+
     def settle(self, exchanges: bool) -> None:
         """Brings the report and the patches up to date, and with `exchanges`, the other ranks too."""
         silent, repairs, raised = self._silent, self._repairs, self._raised

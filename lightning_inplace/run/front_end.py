@@ -16,7 +16,7 @@ class FrontEnd:
 
     Attributes:
         fix_option: How to ask for repair, as in `track(fix=True)`.
-        steps_option: How to ask for more steps, with `{0}` for their number.
+        steps_advice: The sentence that says how to track a later step, with `{0}` for its number.
         open_publisher: Claims a folder, on the rank that writes the report. None if there are to be no files.
         model_is_step: The model's own row covers the whole step, as a LightningModule's does.
         replays: It may run a failed step again, so an error does not count until it says so.
@@ -24,7 +24,7 @@ class FrontEnd:
     """
 
     fix_option: str
-    steps_option: str
+    steps_advice: str
     open_publisher: Callable[[], "Publisher"] | None = None
     model_is_step: bool = False
     replays: bool = False

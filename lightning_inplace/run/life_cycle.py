@@ -118,7 +118,7 @@ class Run:
 
     @property
     def steps_advice(self) -> str:
-        return f"{self._front_end.steps_option.format(self.steps_done + 1)} would track this step."
+        return self._front_end.steps_advice.format(self.steps_done + 1)
 
     def open(self) -> None:
         self._join_ranks()

@@ -24,7 +24,9 @@ def idle_callers_look_safe(program: Program, module: str) -> bool:
         if not isinstance(node, ast.Call):
             return False
         callee = ast.unparse(node.func)
-        scope = next(each for each in program.ancestors(node) if isinstance(each, (ast.ClassDef, ast.Module)))
+        # `self` means the same object throughout one class, or else one function. Any other name may be a global.
+        *_, outermost, file = program.ancestors(node)
+        scope = outermost if callee.startswith("self.") else file
         others = (each for each in ast.walk(scope) if isinstance(each, ast.Call) and ast.unparse(each.func) == callee)
         if not all(program.runs_at(other) or _looks_safe(program, other) for other in others):
             return False

@@ -4,11 +4,14 @@ import ast
 import warnings
 from collections.abc import Iterator
 from importlib.util import decode_source
+from linecache import getlines
 from pathlib import Path
 from types import CodeType
 
 from lightning_inplace.source.syntax import Span, span_of
 from lightning_inplace.text import short_path
+
+NO_FILE = "the code is in a notebook, or has no source file"
 
 
 class Unprovable(Exception):
@@ -19,9 +22,11 @@ class SourceFile:
     """One file's bytes, lines and syntax tree. It can tell whether it is still the code that is running."""
 
     def __init__(self, path: str) -> None:
-        if not (path.endswith(".py") and Path(path).is_file()):
-            raise Unprovable("the code is in a notebook, or has no source file")
-        self.path, self.content = path, Path(path).read_bytes()
+        self.is_on_disk = path.endswith(".py") and Path(path).is_file()
+        # A notebook's cells are in the line cache.
+        self.path, self.content = path, Path(path).read_bytes() if self.is_on_disk else "".join(getlines(path)).encode()
+        if not self.content:
+            raise Unprovable(NO_FILE)
         self._changed = f"{short_path(path)} no longer matches the code that is running"
         try:
             with warnings.catch_warnings(action="ignore"):  # the import has already shown them

@@ -125,6 +125,10 @@ class Intervention:
     def after_save(self, operation: Operation, save: Save) -> None:
         """The operation has saved a tensor, and may yet write to it."""
 
+    def stand_in(self, save: Save, tensor: Tensor) -> Tensor:
+        """Checkpointing has just recomputed this tensor. Returns what it is to keep."""
+        return tensor
+
     def after_write(self, operation: Operation) -> list[Save]:
         """The operation has ended. Returns the watched saves that must now come under our hooks."""
         return []

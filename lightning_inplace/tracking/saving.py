@@ -73,6 +73,8 @@ class SaveHooks:
                     self._announce(operation, save, tensor, tensor)
                     self._observers.overhead += perf_counter() - began
                     return save
+                if save.in_backward and _is_checkpoints(users_hooks):
+                    tensor = self._intervention.stand_in(save, tensor)
         except Exception:
             self._gaps.internal_error("record a saved tensor")
             return _unrecorded(tensor, users_hooks)
@@ -137,7 +139,7 @@ class SaveHooks:
         was_copied = kept and all(self._ledger.find(each) is not save.storage for each in kept)
         if is_dense(tensor) and not was_copied:
             save.geometry = geometry_of(tensor)
-        save.is_recomputed = not kept and getattr(users_hooks[1], "__module__", None) == checkpoint.__module__
+        save.is_recomputed = not kept and _is_checkpoints(users_hooks)
         if save.in_backward and isinstance(packed, Tensor):
             key = id(packed)
             self._recomputed[key] = weakref.ref(packed, partial(self._recomputed.pop, key)), save
@@ -197,6 +199,10 @@ class SaveHooks:
                     return backup
                 self._notice(fault)
         return tensor
+
+
+def _is_checkpoints(hooks: Hooks) -> bool:
+    return getattr(hooks[1], "__module__", None) == checkpoint.__module__
 
 
 def _running_pass() -> BackwardPass | None:

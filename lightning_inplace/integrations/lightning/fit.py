@@ -21,7 +21,7 @@ from lightning_inplace.report import Report
 from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.run.life_cycle import Run
 
-_STEPS_OPTION = "InplaceGuard(steps={0}), or LIGHTNING_INPLACE_STEPS={0},"
+_STEPS_ADVICE = "InplaceGuard(steps={0}), or LIGHTNING_INPLACE_STEPS={0}, would track this step."
 
 
 class GuardedFit:
@@ -40,7 +40,7 @@ class GuardedFit:
     ) -> None:
         self._trainer, self.model, self._is_wanted = trainer, trainer.lightning_module, is_wanted
         publisher = partial(open_publisher, trainer, options.folder)
-        front_end = FrontEnd("InplaceGuard(fix=True)", _STEPS_OPTION, publisher, True, True, on_publish)
+        front_end = FrontEnd("InplaceGuard(fix=True)", _STEPS_ADVICE, publisher, True, True, on_publish)
         self.run = Run(options, self.model, front_end)
         self._generators = keeping.generators_of(self.model)  # a search before every step would be slow
         self._can_replay = not strategies.cannot_replay(trainer)

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_inplace._torch.distributed import NeedsOtherRanks
+from lightning_inplace.diagnosis.kinds import is_patchable, why_not_repaired
 from lightning_inplace.errors import InplaceError, without_own_frames
 from lightning_inplace.integrations.lightning import internals, keeping, strategies
 from lightning_inplace.integrations.lightning.step import Attempt, Step
@@ -47,24 +48,38 @@ class Replay:
         self._has_peers = trainer.world_size > 1
         self._after: Snapshot | None = None  # the state that the failure left
         self._diagnosis: Attempt | None = None
+        self._has_compiled_code = False
         self._notes: list[str] = []
 
     def recover(self, failed: Attempt) -> Recovery:
         run = self._run
-        self._diagnosis = failed if failed.is_diagnosed else None
-        # In a step that was seen in full, a replay helps only if a write came too suddenly for a backup.
-        if run.options.fix and (self._diagnosis is None or self._copy_at_once()):
+        self._diagnosis, self._has_compiled_code = failed if failed.is_diagnosed else None, failed.met_compiled
+        # Ranks can replay only together, and only for a repair. A process that is alone first watches the step fail
+        # again, which also shows what the failed attempt has changed unseen.
+        if self._diagnosis is None and not self._has_peers:
+            self._diagnose(failed)
+        if run.options.fix and self._is_worth_replaying(failed):
             try:
                 return Recovery(self._repair(failed))
             except _Refusal as refusal:
                 self._notes += [f"not repaired: {refusal}"] if str(refusal) else []
-        if self._diagnosis is None and failed.error is not None:
+        if self._diagnosis is None and self._has_peers and failed.error is not None:
             self._diagnose(failed)
         if self._after is not None:
             with run.gaps.guarding("undo its replay"):
                 strategies.reset(self._trainer)
                 self._after.restore()
         return Recovery(error=self._error_for(failed), notes=tuple(self._notes))
+
+    def _is_worth_replaying(self, failed: Attempt) -> bool:
+        failure = self._run.findings.failure
+        if self._diagnosis is None or failure is None:
+            return self._has_peers
+        if failed.is_diagnosed:  # repair was on all along, so only a write that came too suddenly for it is left
+            return self._copy_at_once()
+        obstacles = [why_not_repaired(fault) for fault in failure.faults if not (is_patchable(fault) or fault.possible)]
+        self._notes += [f"not repaired: {obstacle}" for obstacle in dict.fromkeys(obstacles)]
+        return not obstacles
 
     def _repair(self, failed: Attempt) -> Any:
         run = self._run
@@ -78,24 +93,23 @@ class Replay:
         eager = self._search(failed)
         if not self._any_rank(run.mending.has_changed):
             raise _Refusal(f"the replay did not fail. {self._advice()}")
-        if self._any_rank(eager.met_compiled):
+        if self._any_rank(eager.met_compiled or self._has_compiled_code):
             return self._run_as_compiled(failed, eager)
-        if self._any_rank(not failed.losses):  # there was no loss to reproduce, so the replay must reproduce its own
+        # With no loss to reproduce, the replay must reproduce its own. A manual step has stepped its optimizers by now.
+        if self._any_rank(not failed.losses and self._trainer.lightning_module.automatic_optimization):
             return self._rerun(eager, eager).result
         return eager.result
 
     def _search(self, failed: Attempt) -> Attempt:
         """Replays the step eagerly, with repair on, until it passes."""
-        attempt = failed
+        # Compiled code rounds in other places, and draws other random numbers. Its later run is compared instead.
+        attempt, expected = failed, () if self._has_compiled_code else failed.losses
         for _ in range(_MOST_REPLAYS):
             self._restore(attempt)
-            attempt = self._attempt(as_replay=True, expected_losses=failed.losses)
+            attempt = self._attempt(as_replay=True, expected_losses=expected)
             self._diagnosis = attempt if attempt.is_diagnosed else self._diagnosis
-            if attempt.differs and attempt.met_compiled:
-                # Compiled code rounds in other places, and draws other random numbers. A later run is compared instead.
-                failed = Attempt()
-            can_go_on = attempt.is_complete or (attempt.differs and attempt.met_compiled) or self._copy_at_once()
-            self._agree(_OTHER_LOSS if attempt.differs and not attempt.met_compiled else None if can_go_on else "")
+            can_go_on = attempt.is_complete or self._copy_at_once()
+            self._agree(_OTHER_LOSS if attempt.differs else None if can_go_on else "")
             if not self._any_rank(not attempt.is_complete):
                 return attempt
         raise _Refusal(f"there were still new faults after {_MOST_REPLAYS} replays")
@@ -127,8 +141,6 @@ class Replay:
     def _diagnose(self, failed: Attempt) -> None:
         """Runs the step only to watch it, on this rank alone."""
         run, self._vote = self._run, Vote(None)
-        if any(note.startswith("not repaired: the replay") for note in self._notes):
-            return
         if self._has_peers:  # the launcher may kill this process at any moment
             say(f"[rank {self._trainer.global_rank}] RuntimeError: {failed.error}")
         try:
@@ -141,7 +153,7 @@ class Replay:
             replay.release()
             if not replay.is_diagnosed:
                 raise _Refusal("the replay did not fail")
-            self._diagnosis = replay
+            self._diagnosis, self._has_compiled_code = replay, replay.met_compiled
         except _Refusal as refusal:
             run.findings.discard()
             self._notes.append(f"no full diagnosis: {refusal}. {self._advice()}")
@@ -210,7 +222,9 @@ class Replay:
         error = self._diagnosis.error if self._diagnosis else failed.error
         if error is None:
             return RuntimeError("another rank has failed with an in-place error. Its output has the diagnosis")
-        if self._diagnosis is None and isinstance(error, InplaceError):  # it is only a part of the truth
+        if self._diagnosis is not None and isinstance(error, InplaceError):
+            self._run.findings.reinstate(error)
+        elif isinstance(error, InplaceError):  # it is only a part of the truth
             self._run.findings.discard()
             error = RuntimeError(error.torch_message)
         is_unseen = isinstance(error, InplaceError) and any(
