@@ -3,6 +3,7 @@
 import inspect
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 import lightning as L
 import numpy
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+DATA = Path(__file__).with_name("data")
 QUIET = {
     "accelerator": "cpu",
     "max_epochs": 1,

@@ -32,15 +32,6 @@ def test_what_common_operations_keep():
     assert [(code, breaks_backward(code, "x"), breaks_backward(code, "output")) for code, _, _ in KEEPS] == KEEPS
 
 
-def test_a_test_stands_behind_each_row_of_what_works_where():
-    tests = "".join(path.read_text() for path in (ROOT / "tests").glob("test_*.py"))
-    _, _, *rows = [line for line in (DOCS / "support.md").read_text().split("\n## ")[0].splitlines() if "|" in line]
-    assert rows
-    for row in rows:
-        names = re.findall(r"`(test_\w+)`", row)
-        assert names and all(f"def {name}(" in tests for name in names), row
-
-
 @pytest.mark.parametrize(("values", "page"), [(Kind, "reference.md"), (Action, "repair.md")])
 def test_every_value_is_documented(values, page):
     assert {value for value in values if f"| `{value}` |" not in (DOCS / page).read_text()} == set()

@@ -151,6 +151,7 @@ def test_unset_adds_no_callback(package):
     assert guards_of(package.Trainer(**QUIET)) == []
 
 
+@pytest.mark.slow
 def test_unset_imports_nothing_heavy():
     program = """
 import sys

@@ -15,6 +15,8 @@ import pytest
 
 from lightning_inplace import Report
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Path(__file__).parents[1]
 SOURCES = ("pyproject.toml", "README.md", ".gitignore")
 PRINT_ORIGINS = """

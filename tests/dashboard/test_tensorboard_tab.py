@@ -164,6 +164,7 @@ def names(tab):
     return rows(tab).evaluate_all("rows => rows.map(row => row.dataset.name)")
 
 
+@pytest.mark.slow
 def test_a_failed_run_shows_both_lines_and_the_story(page, url):
     tab = open_tab(page, url, "failed")
     expect(page.get_by_role("tab", name="In-place")).to_be_visible()
@@ -181,6 +182,7 @@ def test_a_failed_run_shows_both_lines_and_the_story(page, url):
     expect(row(tab, "blocks.0.act").locator(".badge")).to_have_text(["saves"])
 
 
+@pytest.mark.slow
 def test_a_repaired_run_shows_its_patches_and_culprits(page, url):
     tab = open_tab(page, url, "repaired")
     expect(tab.locator("h1")).to_have_text("Repaired 2 conflicts with 2 patches")
@@ -191,6 +193,7 @@ def test_a_repaired_run_shows_its_patches_and_culprits(page, url):
     assert names(tab) == ["", "blocks.0", "blocks.0.act", "blocks.0.drop", "blocks.1", "blocks.1.act", "blocks.1.drop"]
 
 
+@pytest.mark.slow
 def test_a_clean_run_shows_its_modules_and_its_audit(page, url):
     tab = open_tab(page, url, "clean")
     expect(tab.locator("h1")).to_have_text("No conflicts found")
@@ -201,12 +204,14 @@ def test_a_clean_run_shows_its_modules_and_its_audit(page, url):
     expect(tab.locator(".audit tbody td")).to_contain_text(["safe", "blocks.{0,1}.act"])
 
 
+@pytest.mark.slow
 def test_a_module_named_like_a_script_tag_stays_text(page, url):
     tab = open_tab(page, url, "clean")
     expect(row(tab, HOSTILE).locator("code")).to_have_text(HOSTILE)
     expect(tab.locator("main :is(script, img)")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_an_unusual_report_is_drawn_in_full_and_as_text(page, url):
     tab = open_tab(page, url, "<b>unusual &")
     expect(tab.locator("h1")).to_have_text("3 conflicts")
@@ -223,6 +228,7 @@ def test_an_unusual_report_is_drawn_in_full_and_as_text(page, url):
     expect(tab.get_by_role("alert")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_a_large_model_is_folded_and_can_be_searched_and_sorted(page, url):
     tab = open_tab(page, url, "large")
     expect(tab.get_by_role("status")).to_have_text("1,002 modules")
@@ -246,6 +252,7 @@ def test_a_large_model_is_folded_and_can_be_searched_and_sorted(page, url):
     expect(rows(tab)).to_have_count(500)
 
 
+@pytest.mark.slow
 def test_the_table_works_from_the_keyboard(page, url):
     tab = open_tab(page, url, "clean")
     expect(tab.locator("h1")).to_have_text("No conflicts found")
@@ -270,6 +277,7 @@ def test_the_table_works_from_the_keyboard(page, url):
     expect(row(tab, "blocks.0")).to_be_focused()
 
 
+@pytest.mark.slow
 def test_the_theme_follows_tensorboard(page, url):
     tab = open_tab(page, url, "clean")
     expect(tab.locator("html")).to_have_css("color-scheme", "light")
@@ -278,6 +286,7 @@ def test_the_theme_follows_tensorboard(page, url):
     expect(tab.locator("html")).to_have_css("color-scheme", "dark")
 
 
+@pytest.mark.slow
 def test_a_report_that_cannot_be_shown_gives_a_message(page, url):
     tab = open_tab(page, url, "cut-later")
     expect(tab.get_by_role("alert")).to_contain_text("This is an earlier report")
@@ -288,12 +297,14 @@ def test_a_report_that_cannot_be_shown_gives_a_message(page, url):
         expect(tab.get_by_role("alert")).to_contain_text(message)
 
 
+@pytest.mark.slow
 def test_the_stock_text_tab_has_the_diagnosis(page, url):
     page.goto(f"{url}#text")
     expect(page.locator("tf-text-loader pre", has_text="# <b>stays text</b>").first).to_be_visible()
 
 
 @pytest.mark.parametrize("load_fast", ["auto", "false"])
+@pytest.mark.slow
 def test_the_tab_follows_a_live_run(page, tmp_path, load_fast):
     with tensorboard(tmp_path, "--reload_interval=1", f"--load_fast={load_fast}", "--path_prefix=/proxied") as url:
         tab = open_tab(page, url)
@@ -330,6 +341,7 @@ def test_each_hunk_keeps_its_file_and_lines():
     assert not second.covers(Frame("/project/otherpkg/two.py", 9))
 
 
+@pytest.mark.slow
 def test_the_plugin_loads_without_torch():
     program = (
         "import sys, importlib.metadata as metadata\n"

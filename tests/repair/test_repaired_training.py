@@ -5,8 +5,6 @@ import json
 import pickle
 import random
 import weakref
-from dataclasses import dataclass
-from pathlib import Path
 
 import lightning as L
 import numpy
@@ -14,43 +12,12 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.plugins import MixedPrecision
-from support import Net, assert_same, batches, fit
+from support import DATA, Net, assert_same, batches, fit
 from torch import nn
 from torch.nn import functional as F
+from twins import Gan, Meter, Sample, actions, both_windows, repaired_like_twin, shifted
 
 from lightning_inplace import InplaceError, InplaceGuard
-
-both_windows = pytest.mark.parametrize("steps", [10, 0], ids=["tracked", "late"])
-
-
-def shifted(self, hidden):
-    """The fault, from batch `self.start` on."""
-    hidden = hidden.sigmoid()
-    if self.index < getattr(self, "start", 0):
-        return hidden
-    if self.fixed:
-        return hidden + 0.5
-    hidden += 0.5
-    return hidden
-
-
-def repaired_like_twin(build, steps=10, data=batches, **options):
-    guard = InplaceGuard(fix=True, steps=steps)
-    fresh = lambda: {name: value() if callable(value) else value for name, value in options.items()}  # noqa: E731
-    run = fit(lambda: build(False), guard, data=data(), **fresh())
-    twin = fit(lambda: build(True), data=data(), **fresh())
-    assert_same(run, twin, 1e-6)
-    assert guard.report.status == "repaired"
-    return run, twin, guard.report
-
-
-def actions(report):
-    return sorted(patch.action for patch in report.patches)
-
-
-class Meter:
-    def __init__(self):
-        self.total = 0
 
 
 class Stateful(Net):
@@ -136,12 +103,6 @@ def test_lbfgs(steps):
         return model
 
     repaired_like_twin(build, steps)
-
-
-@dataclass(slots=True)
-class Sample:
-    x: torch.Tensor
-    y: torch.Tensor
 
 
 def views_of_one_data_set():
@@ -283,30 +244,6 @@ def test_a_patch_that_does_not_help_is_undone():
     assert not guard.report.patches
 
 
-class Gan(Net):
-    def __init__(self, fixed, start=0):
-        super().__init__(None, fixed=fixed, start=start)
-        self.automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        (x, y), self.index = batch, batch_idx
-        for optimizer, scheduler, fault in zip(self.optimizers(), self.lr_schedulers(), (False, True), strict=True):
-            self.toggle_optimizer(optimizer)
-
-            def closure(fault=fault, optimizer=optimizer):
-                optimizer.zero_grad()
-                hidden = self.first(x + torch.randn(4))
-                self.manual_backward(self.loss(shifted(self, hidden) if fault else hidden, y))
-
-            optimizer.step(closure=closure)
-            scheduler.step()
-            self.untoggle_optimizer(optimizer)
-
-    def configure_optimizers(self):
-        optimizers = [torch.optim.Adam(layer.parameters(), lr=0.1) for layer in (self.last, self.first)]
-        return optimizers, [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in optimizers]
-
-
 @pytest.mark.parametrize("start", [0, 2])
 @pytest.mark.parametrize("options", [{"profiler": "simple"}, {"plugins": with_scaler}], ids=["profiler", "scaler"])
 def test_manual_optimization_after_the_first_optimizer_has_stepped(start, options):
@@ -439,7 +376,7 @@ def test_patches_come_back_from_a_checkpoint_that_is_plain_data(capsys):
 
 
 def test_stored_format_1_patches_load_whole():
-    stored = json.loads((Path(__file__).with_name("data") / "patches-format-1.json").read_text())
+    stored = json.loads((DATA / "patches-format-1.json").read_text())
     first = fit(lambda: two_patches(True))
     first.trainer.save_checkpoint("old.ckpt")
     torch.save(torch.load("old.ckpt") | {"lightning_inplace": stored}, "old.ckpt")

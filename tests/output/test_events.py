@@ -169,6 +169,7 @@ def test_a_failed_write_raises_and_a_later_one_is_complete(tmp_path):
     assert set(read(folder).PluginTagToContent("text")) == TEXT_TAGS
 
 
+@pytest.mark.slow
 def test_events_need_no_torch():
     program = "import sys, lightning_inplace.output.events; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -8,10 +8,10 @@ import numpy
 import pytest
 import torch
 from support import Net, batches, fit
-from test_repair import Gan, Meter, Sample, both_windows, repaired_like_twin, shifted
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
+from twins import Gan, Meter, Sample, both_windows, repaired_like_twin, shifted
 
 from lightning_inplace import InplaceError, InplaceGuard
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from support import Net, assert_same, fit
+from support import DATA, Net, assert_same, fit
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_inplace import InplaceError, InplaceGuard, Report
@@ -132,7 +132,7 @@ def test_without_a_private_name_the_guard_diagnoses_and_says_so(monkeypatch, cap
 
 
 def test_the_stored_format_1_report_opens_whole():
-    path = Path(__file__).with_name("data") / "report-format-1.json"
+    path = DATA / "report-format-1.json"
     stored = json.loads(path.read_text())
     assert all(stored[part] for part in ("conflicts", "patches", "layers", "audit"))
     assert json.loads(Report.load(path).to_json()) == stored

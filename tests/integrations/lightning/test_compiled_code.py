@@ -69,6 +69,7 @@ def test_a_working_run_is_compiled_as_without_the_guard(build):
     assert any("not measured" in note for note in guard.report.notes)
 
 
+@pytest.mark.slow
 def test_inductor_dropout_draws_the_same_masks():
     guard = InplaceGuard(steps=2)
     assert_same(fit(compiled_part, guard), fit(compiled_part))

@@ -387,12 +387,14 @@ del state
 
 
 @pytest.mark.parametrize("link", ["tanh()", "neg().add_(1)", "mul_(1)"])
+@pytest.mark.slow
 def test_a_deep_graph_that_works_is_released_without_a_crash(link):
     code = WORKING_DEEP_GRAPH.format(link)
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_a_deep_graph_is_diagnosed_and_released_without_a_crash():
     done = subprocess.run([sys.executable, "-c", DEEP_GRAPH], capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()) == (0, ["1", "released"]), done.stderr

@@ -141,6 +141,7 @@ def test_bad_arguments():
         track(mlp(), profile="no")
 
 
+@pytest.mark.slow
 def test_lightning_is_not_imported():
     code = "import sys; from lightning_inplace import track\nwith track(): pass\nprint(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

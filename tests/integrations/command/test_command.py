@@ -14,6 +14,8 @@ import pytest
 
 from lightning_inplace import Report
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [str(Path(sys.executable).with_name("lightning-inplace"))]
 AS_MODULE = [sys.executable, "-m", "lightning_inplace"]
 

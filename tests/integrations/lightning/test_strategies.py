@@ -13,6 +13,8 @@ from torch.distributed.fsdp import FSDPModule
 
 from lightning_inplace import Report
 
+pytestmark = pytest.mark.slow
+
 needs_fsdp_reset = pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="FSDP2 cannot be reset")
 
 
