@@ -123,3 +123,24 @@ def test_repaired_gradients_equal_finite_differences(source, steps):
     model = fit(lambda: Program(source), guard, data=[0, 1]).model
     assert bool(guard.report.patches) == bool(plain_error(Program(source)))
     torch.testing.assert_close(model.gradients, [finite_differences(Program(source))] * 2, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("steps", [1, None])
+@settings(max_examples=150, **seeded)
+@given(programs())
+def test_gradients_repaired_by_track_equal_finite_differences(steps, source):
+    model, gradients = Program(source), []
+    optimizer = model.configure_optimizers()
+    with track(model, fix=True, steps=steps) as tracker:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model().backward()
+            gradients.append(model.weight.grad)
+            optimizer.step()
+    plain = Program(source)
+    if plain_error(plain):
+        assert tracker.report.status == "repaired"
+    else:
+        assert (tracker.report.status, tracker.report.patches) == ("ok", [])
+        torch.testing.assert_close(gradients, [plain.weight.grad] * 3, rtol=0, atol=0)
+    torch.testing.assert_close(gradients, [finite_differences(Program(source))] * 3, rtol=1e-5, atol=1e-6)

@@ -1,0 +1,17 @@
+"""Tensor memory on the CPU, as torch.profiler sees it."""
+
+from itertools import accumulate
+
+from torch.profiler import ProfilerActivity, profile
+
+
+def allocations_of(work):
+    """The size of each allocation in order, with a negative size for each release."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def peak_of(work):
+    return max(accumulate(allocations_of(work)))
