@@ -18,14 +18,21 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_inplace import InplaceGuard, InplaceWarning, track
 
 
-class Model(Net):
-    """`fault` names the kind, which occurs on `ranks` from batch `start` on."""
+def doubled(hidden, is_faulty):
+    hidden = hidden.sigmoid()
+    return (hidden.mul_(2) if is_faulty else hidden.mul(2)).sin()
 
-    def __init__(self, fault, ranks=(0, 1), start=1, manual=False, gather=False, fixed=False):
+
+class Model(Net):
+    """`fault` names the kind, which occurs on `ranks` from batch `start` on. `backend` compiles the faulty code."""
+
+    def __init__(self, fault, ranks=(0, 1), start=1, manual=False, gather=False, fixed=False, backend=None):
         flagged = fault in ("flag", "refused") and not fixed
         super().__init__(None, norm=nn.BatchNorm1d(4, affine=False), drop=nn.Dropout(0.3, inplace=flagged))
         self.fault, self.ranks, self.start, self.gather, self.fixed = fault, ranks, start, gather, fixed
-        self.automatic_optimization = not manual
+        self.automatic_optimization, self.backend = not manual, backend
+        if fault == "unused":
+            self.spare = nn.Linear(4, 4)
 
     def configure_model(self):
         if self.device_mesh is not None and not hasattr(self.first, "unshard"):
@@ -41,6 +48,8 @@ class Model(Net):
             raise ValueError("the user's own")
         if self.fault in ("flag", "refused"):
             return self.drop(hidden.chunk(1)[0] if self.fault == "refused" else hidden.exp())
+        if self.fault == "chunk":
+            return hidden.chunk(1)[0].mul_(2)
         if self.fixed:
             return hidden + 1
         hidden += 1
@@ -53,6 +62,11 @@ class Model(Net):
             hidden = checkpoint(self.shift, hidden, use_reentrant=True)
         elif self.fault == "compiled":
             hidden = self.shift(torch.compile(torch.sin, backend="aot_eager")(hidden))
+        elif self.fault == "inside":
+            is_faulty = self.global_rank in self.ranks and self.index >= self.start and not self.fixed
+            hidden = torch.compile(doubled, backend=self.backend)(hidden, is_faulty)
+        elif self.fault == "unused" and batch_idx % 2 == 0:  # only the batch before the faulty one uses this layer
+            hidden = self.spare(hidden)
         else:
             hidden = self.shift(hidden)
         if self.gather:
@@ -71,13 +85,23 @@ class OtherStrategy(DDPStrategy):
         pass
 
 
-def train(strategy, model_options, *callbacks, **options):
+STRATEGIES = {
+    "fsdp2": lambda: ModelParallelStrategy(2, 1),
+    "other": OtherStrategy,
+    "static": lambda: DDPStrategy(static_graph=True),
+}
+
+
+def train(strategy, model_options, *callbacks, saves_to=None, **options):
     L.seed_everything(0, verbose=False)
+    torch.compiler.reset()
     model = Model(**model_options)
-    strategy = {"fsdp2": ModelParallelStrategy(2, 1), "other": OtherStrategy()}.get(strategy, strategy)
+    strategy = STRATEGIES[strategy]() if strategy in STRATEGIES else strategy
     data = DataLoader(TensorDataset(torch.randn(48, 4), torch.randn(48, 4)), batch_size=6)
     trainer = L.Trainer(strategy=strategy, devices=2, callbacks=list(callbacks), **QUIET | options)
     trainer.fit(model, data)
+    if saves_to:
+        trainer.save_checkpoint(saves_to)
     state = {
         name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in model.state_dict().items()
     }
@@ -96,14 +120,39 @@ REPAIRS = {
 }
 
 
+# These need one strategy each, and share a job.
+SPECIAL_REPAIRS = {
+    "inside eager, all ranks": ("ddp", {"fault": "inside", "backend": "eager"}, {}),
+    "inside aot_eager, all ranks": ("ddp", {"fault": "inside", "backend": "aot_eager"}, {}),
+    "inside aot_eager, rank 1": ("ddp", {"fault": "inside", "backend": "aot_eager", "ranks": (1,)}, {}),
+    "unused parameters": (
+        "ddp_find_unused_parameters_true",
+        {"fault": "unused", "ranks": (1,)},
+        {"accumulate_grad_batches": 2},
+    ),
+    "static graph": ("static", {"fault": "add", "start": 0}, {}),
+    "unknown strategy": ("other", {"fault": "add"}, {}),
+}
+
+
+def compare_with_twin(name, strategy, model, options):
+    twin = train(strategy, model | {"fixed": True}, **options)
+    healthy = train(strategy, model | {"fixed": True}, InplaceGuard(fix=True, steps=2), **options)
+    torch.testing.assert_close(healthy, twin, rtol=0, atol=0)
+    checkpoint = None if strategy == "fsdp2" else f"{name}.ckpt"
+    repaired = train(strategy, model, InplaceGuard(fix=True, steps=2, dirpath=name), saves_to=checkpoint, **options)
+    torch.testing.assert_close(repaired, twin, rtol=1e-6, atol=1e-6)
+    print(f"rank {torch.distributed.get_rank()} equals its twin: {name}\n", end="", flush=True)
+
+
 def repairs(strategy):
     for name, (model, options) in REPAIRS.items():
-        twin = train(strategy, model | {"fixed": True}, **options)
-        healthy = train(strategy, model | {"fixed": True}, InplaceGuard(fix=True, steps=2), **options)
-        torch.testing.assert_close(healthy, twin, rtol=0, atol=0)
-        repaired = train(strategy, model, InplaceGuard(fix=True, steps=2, dirpath=name), **options)
-        torch.testing.assert_close(repaired, twin, rtol=1e-6, atol=1e-6)
-        print(f"rank {torch.distributed.get_rank()} equals its twin: {name}\n", end="", flush=True)
+        compare_with_twin(name, strategy, model, options)
+
+
+def special_repairs(_):
+    for name, case in SPECIAL_REPAIRS.items():
+        compare_with_twin(name, *case)
 
 
 FAILURES = {
@@ -114,7 +163,8 @@ FAILURES = {
     "late": ({"fault": "add", "ranks": (1,), "start": 2}, {"steps": 1, "fix": True}),
     "late-both": ({"fault": "add", "start": 2}, {"steps": 1}),
     "late-gather": ({"fault": "add", "ranks": (1,), "start": 2, "gather": True}, {"steps": 1}),
-    "fix": ({"fault": "add"}, {"fix": True}),
+    "late-fix": ({"fault": "add", "start": 2}, {"steps": 1, "fix": True}),
+    "stuck-fix": ({"fault": "chunk", "ranks": (1,)}, {"fix": True}),
 }
 
 

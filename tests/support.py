@@ -79,6 +79,19 @@ def assert_same(run, reference, tolerance=0.0):
     assert run.random_draws == reference.random_draws
 
 
+def assert_survives(stored, loaded):
+    """Every value in the plain data `stored` is in `loaded`, which may have new fields too."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert key in loaded
+            assert_survives(value, loaded[key])
+    elif isinstance(stored, list):
+        for pair in zip(stored, loaded, strict=True):
+            assert_survives(*pair)
+    else:
+        assert stored == loaded
+
+
 def marked(source, mark):
     """The lines of a function or class that end in `# mark`."""
     lines, first = inspect.getsourcelines(source)

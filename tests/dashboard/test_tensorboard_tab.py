@@ -1,16 +1,13 @@
 """The In-place tab: real training runs, the real `tensorboard` on loopback, and headless Chromium."""
 
-import re
-import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -20,7 +17,6 @@ from lightning_inplace.output.events import EventLog
 from lightning_inplace.report import AuditEntry, Conflict, Frame, Layer, Patch, Report, SavedTensor, Site
 
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)>**`"
-expect.set_options(timeout=30_000)
 
 
 class Block(nn.Module):
@@ -93,23 +89,8 @@ def write_cut_short(folder, reports):
     file.write_bytes(file.read_bytes()[:-20])
 
 
-@contextmanager
-def tensorboard(logdir, *flags):
-    command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}", "--host=127.0.0.1", "--port=0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            printed = ""
-            while not (url := re.search(r"http://127\.0\.0\.1:\d+/\S*", printed)):
-                line = server.stderr.readline()
-                assert line, f"tensorboard ended:\n{printed}"
-                printed += line
-            yield url[0]
-        finally:
-            server.terminate()
-
-
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
+def url(tmp_path_factory, tensorboard):
     logdir = tmp_path_factory.mktemp("logs")
     with pytest.raises(lightning_inplace.InplaceError):
         train(logdir, "failed", faulty=True)
@@ -125,33 +106,6 @@ def url(tmp_path_factory):
         yield address
 
 
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need chromium on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def page(browser):
-    """Fails the test if a script of the tab's throws, or an injected one runs."""
-    page, problems = browser.new_page(), []
-    page.on("pageerror", lambda error: "plugin/inplace" in (error.stack or "") and problems.append(error.stack))
-    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-    yield page
-    page.close()
-    assert not problems
-
-
-def open_tab(page, url, run=None):
-    page.goto(f"{url}#inplace")
-    tab = page.frame_locator("iframe[src*=inplace]")
-    if run:
-        tab.get_by_label("Run", exact=True).select_option(run)
-    return tab
-
-
 def rows(tab):
     return tab.locator(".layers tbody tr")
 
@@ -165,8 +119,8 @@ def names(tab):
 
 
 @pytest.mark.slow
-def test_a_failed_run_shows_both_lines_and_the_story(page, url):
-    tab = open_tab(page, url, "failed")
+def test_a_failed_run_shows_both_lines_and_the_story(page, open_tab, url):
+    tab = open_tab(url, "failed")
     expect(page.get_by_role("tab", name="In-place")).to_be_visible()
     expect(tab.locator("h1")).to_have_text("Failed with 2 conflicts")
     card = tab.locator(".finding")
@@ -183,8 +137,8 @@ def test_a_failed_run_shows_both_lines_and_the_story(page, url):
 
 
 @pytest.mark.slow
-def test_a_repaired_run_shows_its_patches_and_culprits(page, url):
-    tab = open_tab(page, url, "repaired")
+def test_a_repaired_run_shows_its_patches_and_culprits(open_tab, url):
+    tab = open_tab(url, "repaired")
     expect(tab.locator("h1")).to_have_text("Repaired 2 conflicts with 2 patches")
     expect(tab.locator("table.patches")).to_contain_text("blocks.{0,1}.drop")
     expect(tab.locator(".finding del")).to_contain_text(["nn.Dropout(0.1, inplace=True)"])
@@ -194,8 +148,8 @@ def test_a_repaired_run_shows_its_patches_and_culprits(page, url):
 
 
 @pytest.mark.slow
-def test_a_clean_run_shows_its_modules_and_its_audit(page, url):
-    tab = open_tab(page, url, "clean")
+def test_a_clean_run_shows_its_modules_and_its_audit(open_tab, url):
+    tab = open_tab(url, "clean")
     expect(tab.locator("h1")).to_have_text("No conflicts found")
     expect(tab.locator(".finding")).to_have_count(0)
     expect(row(tab, "blocks.0.act").locator("td").nth(4)).to_have_text("512 B")
@@ -205,15 +159,15 @@ def test_a_clean_run_shows_its_modules_and_its_audit(page, url):
 
 
 @pytest.mark.slow
-def test_a_module_named_like_a_script_tag_stays_text(page, url):
-    tab = open_tab(page, url, "clean")
+def test_a_module_named_like_a_script_tag_stays_text(open_tab, url):
+    tab = open_tab(url, "clean")
     expect(row(tab, HOSTILE).locator("code")).to_have_text(HOSTILE)
     expect(tab.locator("main :is(script, img)")).to_have_count(0)
 
 
 @pytest.mark.slow
-def test_an_unusual_report_is_drawn_in_full_and_as_text(page, url):
-    tab = open_tab(page, url, "<b>unusual &")
+def test_an_unusual_report_is_drawn_in_full_and_as_text(open_tab, url):
+    tab = open_tab(url, "<b>unusual &")
     expect(tab.locator("h1")).to_have_text("3 conflicts")
     lost, silent, unseen = tab.locator(".finding").all()
     expect(lost.locator(".story")).to_have_count(0)
@@ -221,7 +175,9 @@ def test_an_unusual_report_is_drawn_in_full_and_as_text(page, url):
     expect(lost.locator("mark").first).to_have_text(HOSTILE)
     expect(silent.locator(".story li")).to_contain_text(["version 0", "not counted", "PyTorch does not notice"])
     expect(silent.locator("del")).to_have_text(f"-{HOSTILE}")
-    expect(unseen.locator("summary .badge")).to_have_text(["unseen", "ranks 0, 3", "possible", "write not seen"])
+    expect(unseen.locator("summary .badge")).to_have_text(
+        ["open", "unseen", "ranks 0, 3", "possible", "write not seen"]
+    )
     expect(unseen).to_contain_text("The source is not available.")
     expect(row(tab, "no.parent").locator("td").last).to_have_text("2.0 KiB")
     expect(tab.locator("main :is(script, img, b)")).to_have_count(0)
@@ -229,8 +185,8 @@ def test_an_unusual_report_is_drawn_in_full_and_as_text(page, url):
 
 
 @pytest.mark.slow
-def test_a_large_model_is_folded_and_can_be_searched_and_sorted(page, url):
-    tab = open_tab(page, url, "large")
+def test_a_large_model_is_folded_and_can_be_searched_and_sorted(open_tab, url):
+    tab = open_tab(url, "large")
     expect(tab.get_by_role("status")).to_have_text("1,002 modules")
     expect(row(tab, "blocks.150")).to_have_attribute("aria-expanded", "false")
     search = tab.get_by_label("Search modules")
@@ -253,8 +209,8 @@ def test_a_large_model_is_folded_and_can_be_searched_and_sorted(page, url):
 
 
 @pytest.mark.slow
-def test_the_table_works_from_the_keyboard(page, url):
-    tab = open_tab(page, url, "clean")
+def test_the_table_works_from_the_keyboard(page, open_tab, url):
+    tab = open_tab(url, "clean")
     expect(tab.locator("h1")).to_have_text("No conflicts found")
     tab.locator("h1").click()
     page.keyboard.press("/")
@@ -278,8 +234,8 @@ def test_the_table_works_from_the_keyboard(page, url):
 
 
 @pytest.mark.slow
-def test_the_theme_follows_tensorboard(page, url):
-    tab = open_tab(page, url, "clean")
+def test_the_theme_follows_tensorboard(page, open_tab, url):
+    tab = open_tab(url, "clean")
     expect(tab.locator("html")).to_have_css("color-scheme", "light")
     page.locator("app-header-dark-mode-toggle button").click()
     page.get_by_role("menuitem", name="Dark").click()
@@ -287,8 +243,8 @@ def test_the_theme_follows_tensorboard(page, url):
 
 
 @pytest.mark.slow
-def test_a_report_that_cannot_be_shown_gives_a_message(page, url):
-    tab = open_tab(page, url, "cut-later")
+def test_a_report_that_cannot_be_shown_gives_a_message(open_tab, url):
+    tab = open_tab(url, "cut-later")
     expect(tab.get_by_role("alert")).to_contain_text("This is an earlier report")
     expect(tab.locator("h1")).to_have_text("No conflicts found")
     for run, message in [("cut", "cut short"), ("newer", "upgrade lightning-inplace"), ("damaged", "cannot be read")]:
@@ -305,9 +261,9 @@ def test_the_stock_text_tab_has_the_diagnosis(page, url):
 
 @pytest.mark.parametrize("load_fast", ["auto", "false"])
 @pytest.mark.slow
-def test_the_tab_follows_a_live_run(page, tmp_path, load_fast):
+def test_the_tab_follows_a_live_run(open_tab, tensorboard, tmp_path, load_fast):
     with tensorboard(tmp_path, "--reload_interval=1", f"--load_fast={load_fast}", "--path_prefix=/proxied") as url:
-        tab = open_tab(page, url)
+        tab = open_tab(url)
         expect(tab.locator("h1")).to_have_text("No in-place reports yet")
 
         log, layers = EventLog(str(tmp_path / "first")), [Layer(""), Layer("encoder"), Layer("decoder")]

@@ -272,12 +272,12 @@ def test_message_shows_both_lines_with_carets():
     (saves,), (writes,) = marked(flag, "saves"), marked(flag, "writes")
     lines = str(failure(flag)).splitlines()
     assert lines[0] == "a tensor that backward needs was overwritten (epoch 0, batch 0)"
-    assert lines[2].endswith(f"test_diagnosis.py:{saves}  Net")
+    assert lines[2].endswith(f"test_conflicts_and_advice.py:{saves}  Net")
     assert lines[3:5] == [
         "      hidden = self.first(x).relu()  # saves",
         "               ^^^^^^^^^^^^^^^^^^^^ keeps its output, float32[6, 4], for backward",
     ]
-    assert lines[5].endswith(f"test_diagnosis.py:{writes}  drop (Dropout)")
+    assert lines[5].endswith(f"test_conflicts_and_advice.py:{writes}  drop (Dropout)")
     assert lines[7] == "               ^^^^^^^^^^^^^^^^^ overwrites it: version 0 -> 1 (a version counts writes)"
     assert lines[-1].startswith(f"In PyTorch's words: {STANDARD_SENTENCE}")
 
@@ -436,7 +436,7 @@ def test_line_in_an_installed_package_also_shows_the_users_line(tmp_path, monkey
 
     error = failure(step)
     assert "written  halver.py:2" in str(error)
-    assert f"test_diagnosis.py:{marked(step, 'calls').pop()}\n" in str(error).partition("called from")[2]
+    assert f"test_conflicts_and_advice.py:{marked(step, 'calls').pop()}\n" in str(error).partition("called from")[2]
 
 
 def test_control_characters_in_names_stay_text():

@@ -4,7 +4,9 @@ import copy
 import json
 import pickle
 import random
+import sys
 import weakref
+from types import ModuleType
 
 import lightning as L
 import numpy
@@ -12,7 +14,7 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.plugins import MixedPrecision
-from support import DATA, Net, assert_same, batches, fit
+from support import DATA, Net, assert_same, assert_survives, batches, fit
 from torch import nn
 from torch.nn import functional as F
 from twins import Gan, Meter, Sample, actions, both_windows, repaired_like_twin, shifted
@@ -231,17 +233,16 @@ def test_patches_are_undone_if_another_fault_is_the_authors():
     assert not guard.report.patches
 
 
-def test_a_patch_that_does_not_help_is_undone():
+def test_a_version_that_is_moved_through_the_graph_never_passes_unreported():
     def step(self, x, y):
         hidden = self.first(x).exp()
-        # Reaches whatever backward would read, even a copy.
-        torch.autograd.graph.increment_version(hidden.grad_fn._saved_result)
-        return hidden.sum()
+        if not self.fixed:
+            torch.autograd.graph.increment_version(hidden.grad_fn._saved_result)
+        return hidden.mean()
 
-    guard = InplaceGuard(fix=True)
-    with pytest.raises(InplaceError, match="did not help"):
-        fit(lambda: Net(step), guard)
-    assert not guard.report.patches
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        fit(lambda: Net(step, fixed=False))
+    repaired_like_twin(lambda fixed: Net(step, fixed=fixed))
 
 
 @pytest.mark.parametrize("start", [0, 2])
@@ -259,7 +260,7 @@ def test_late_manual_fault_after_an_optimizer_step_is_diagnosed_and_leaves_the_s
 
     *state, error = failed_model(InplaceGuard(fix=True, steps=1))
     assert isinstance(error, InplaceError)
-    assert "changed a parameter" in " ".join(str(error).split())
+    assert "a parameter, which cannot be restored" in " ".join(str(error).split())
     assert "steps=3" in str(error)
     torch.testing.assert_close(state, failed_model()[:2], rtol=0, atol=0)
 
@@ -272,7 +273,7 @@ def with_moving_average(fixed):
     return Net(step, fixed=fixed, start=2, teacher=nn.Linear(4, 4).requires_grad_(False))
 
 
-def test_a_moving_average_is_undone_in_the_tracked_steps_and_stops_a_later_repair():
+def test_a_moving_average_counts_once_in_the_tracked_steps_and_stops_a_later_repair():
     repaired_like_twin(with_moving_average)
     with pytest.raises(InplaceError, match=r"already\s+changed\s+a\s+parameter"):
         fit(lambda: with_moving_average(False), InplaceGuard(fix=True, steps=1))
@@ -292,13 +293,16 @@ def test_a_step_that_reads_the_last_gradients():
         fit(lambda: reading_gradients(False), InplaceGuard(fix=True, steps=1))
 
 
-def test_a_lazy_module_cannot_be_restored():
-    model = Net(lambda self, x, y: shifted(self, self.lazy(x)).sum(), fixed=False, lazy=nn.LazyLinear(4))
+def test_a_lazy_module_stops_only_a_late_repair():
+    def build(fixed):
+        return Net(lambda self, x, y: shifted(self, self.lazy(x)).sum(), fixed=fixed, lazy=nn.LazyLinear(4))
+
+    repaired_like_twin(build)
     with pytest.raises(InplaceError, match="lazy"):
-        fit(lambda: model, InplaceGuard(fix=True))
+        fit(lambda: build(False), InplaceGuard(fix=True, steps=0))
 
 
-def test_a_dataloader_iter_step_is_diagnosed_but_not_retried():
+def test_a_dataloader_iter_step_is_repaired_when_tracked_and_never_replayed():
     class Iterating(Net):
         index = 0
 
@@ -306,8 +310,9 @@ def test_a_dataloader_iter_step_is_diagnosed_but_not_retried():
             (x, y), _, _ = next(dataloader_iter)
             return self.loss(shifted(self, self.first(x)), y)
 
-    with pytest.raises(InplaceError, match="dataloader_iter"):
-        fit(lambda: Iterating(None, fixed=False), InplaceGuard(fix=True))
+    repaired_like_twin(lambda fixed: Iterating(None, fixed=fixed), steps=2)
+    with pytest.raises(RuntimeError, match=r"(?s)modified by an inplace operation.*dataloader_iter"):
+        fit(lambda: Iterating(None, fixed=False), InplaceGuard(fix=True, steps=0))
 
 
 def test_a_replay_that_does_not_fail_raises_the_original_error():
@@ -375,16 +380,53 @@ def test_patches_come_back_from_a_checkpoint_that_is_plain_data(capsys):
     assert "run again" not in capsys.readouterr().err
 
 
-def test_stored_format_1_patches_load_whole():
+# The lines that patches-format-1.json names, by their numbers in the file that it was written for.
+STORED_LINES = {
+    27: "def shifted(self, hidden):",
+    28: "    hidden = hidden.sigmoid()",
+    33: "    hidden += 0.5",
+    34: "    return hidden",
+    414: "def shifted_body(self, x, y):",
+    415: "    return self.loss(shifted(self, self.body(x)), y)",
+}
+
+
+def resume_stored_patches(monkeypatch, lines):
+    """Checks that the run trains like its twin. Returns the stored rules, the report, and the rules stored anew."""
+    path, module = Path("test_repair.py").resolve(), ModuleType("test_repair")
+    path.write_text("".join(lines.get(number, "") + "\n" for number in range(1, max(lines) + 1)))
+    module.__file__ = str(path)
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(compile(path.read_text(), path, "exec"), vars(module))
+
+    def build():
+        model = mlp(False)
+        model.step = module.shifted_body
+        return model
+
     stored = json.loads((DATA / "patches-format-1.json").read_text())
-    first = fit(lambda: two_patches(True))
-    first.trainer.save_checkpoint("old.ckpt")
+    fit(lambda: two_patches(True)).trainer.save_checkpoint("old.ckpt")
     torch.save(torch.load("old.ckpt") | {"lightning_inplace": stored}, "old.ckpt")
     guard = InplaceGuard(fix=True)
-    resumed = fit(lambda: two_patches(False), guard, ckpt_path="old.ckpt", max_epochs=2)
+    resumed = fit(build, guard, ckpt_path="old.ckpt", max_epochs=2)
     resumed.trainer.save_checkpoint("new.ckpt")
-    assert torch.load("new.ckpt")["lightning_inplace"]["rules"][:2] == stored["rules"]
     assert_same(resumed, fit(lambda: two_patches(True), ckpt_path="old.ckpt", max_epochs=2), 1e-6)
+    return stored["rules"], guard.report, torch.load("new.ckpt")["lightning_inplace"]["rules"]
+
+
+def test_stored_format_1_patches_load_whole(monkeypatch):
+    stored, report, stored_anew = resume_stored_patches(monkeypatch, STORED_LINES)
+    assert report.conflicts == []
+    assert_survives(stored, stored_anew)
+
+
+def test_a_stored_patch_whose_line_has_changed_lapses_and_is_found_anew(monkeypatch):
+    _, report, stored_anew = resume_stored_patches(monkeypatch, STORED_LINES | {33: "", 32: "    hidden += 0.5"})
+    assert [(conflict.write.line, conflict.repaired) for conflict in report.conflicts] == [(32, True)]
+    assert [(rule["action"], rule["write"]["line"]) for rule in stored_anew] == [
+        ("switch_flag", 415),
+        ("copy_saved", 32),
+    ]
 
 
 def test_patches_hold_in_a_second_fit_of_the_same_model():

@@ -6,7 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from support import DATA, Net, assert_same, fit
+from support import DATA, Net, assert_same, assert_survives, fit
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_inplace import InplaceError, InplaceGuard, Report
@@ -99,12 +99,12 @@ def test_a_remote_log_folder(tmp_path):
     assert fsspec.filesystem("memory").glob(f"{url}/version_0/events.*")
 
 
-@pytest.mark.parametrize("obstacle", ["no folder", "full disk"])
+@pytest.mark.parametrize("obstacle", ["no folder", "folder in its place"])
 def test_a_report_that_cannot_be_written_costs_a_log_line(obstacle, caplog):
     class Sabotaged(Net):
         def on_train_start(self):
-            if obstacle == "full disk":
-                Path("out/inside/report.json.part").symlink_to("/dev/full")
+            if obstacle == "folder in its place":
+                Path("out/inside/report.json/occupied").mkdir(parents=True)
 
     if obstacle == "no folder":
         Path("out").touch()
@@ -123,19 +123,25 @@ def test_a_missing_source_file_still_gives_the_lines():
         fit(lambda: Net(scope["step"]), InplaceGuard())
 
 
-def test_without_a_private_name_the_guard_diagnoses_and_says_so(monkeypatch, capsys):
+def test_without_a_private_name_the_guard_replays_nothing_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr("lightning_inplace.integrations.lightning.internals._NEEDED", ("fit_loop.renamed",))
     with pytest.raises(InplaceError, match="hidden \\+= 1"):
-        fit(faulty, InplaceGuard(fix=True))
+        fit(faulty, InplaceGuard())
     assert "has no trainer.fit_loop.renamed" in capsys.readouterr().err
     assert Report.load("inplace").status == "failed"
+
+    twin = fit(lambda: Net(lambda self, x, y: self.loss(self.first(x).exp() + 1, y)))
+    assert_same(fit(faulty, InplaceGuard(fix=True, steps=2)), twin)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation") as caught:
+        fit(faulty, InplaceGuard(fix=True, steps=0))
+    assert type(caught.value) is RuntimeError
 
 
 def test_the_stored_format_1_report_opens_whole():
     path = DATA / "report-format-1.json"
     stored = json.loads(path.read_text())
     assert all(stored[part] for part in ("conflicts", "patches", "layers", "audit"))
-    assert json.loads(Report.load(path).to_json()) == stored
+    assert_survives(stored, json.loads(Report.load(path).to_json()))
 
 
 @pytest.mark.parametrize(

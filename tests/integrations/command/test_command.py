@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import zipfile
@@ -11,6 +10,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
+from processes import torchrun
 
 from lightning_inplace import Report
 
@@ -203,20 +203,29 @@ def test_a_clean_script_ends_bit_for_bit_as_under_python():
     assert {"Sequential", "Sequential.3"} <= {layer.name for layer in report.layers}
 
 
-def test_a_fault_is_diagnosed_and_published_but_not_retried():
+def test_a_fault_is_diagnosed_and_published():
     write("train.py", RUN_LOOP)
-    result = run(*COMMAND, "--fix", "--dirpath", "out", "train.py", "2")
+    result = run(*COMMAND, "--dirpath", "out", "train.py", "2")
     assert result.returncode == 1
     assert result.stderr.splitlines()[1].startswith(f'  File "{Path.cwd() / "train.py"}"')
     assert "InplaceError" in result.stderr
     assert "lightning_inplace/" not in result.stderr
-    assert "--fix cannot retry" in result.stderr
     assert "out/report.json" in result.stderr
     report = Report.load("out")
     (conflict,) = report.conflicts
     assert (report.status, conflict.save.module, conflict.write.module) == ("failed", "Sequential.1", "Sequential.2")
     (events,) = Path("out").glob("events.out.tfevents.*")
     assert b"inplace/diagnosis" in events.read_bytes()
+
+
+def test_a_plain_script_is_repaired():
+    write("train.py", LOOP + "print([each.tolist() for each in train(int(sys.argv[1])).state_dict().values()])\n")
+    twin, result = run(sys.executable, "train.py", "0"), run(*COMMAND, "--fix", "--dirpath", "out", "train.py", "2")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == twin.stdout
+    assert "out/report.json" in result.stderr
+    report = Report.load("out")
+    assert (report.status, [patch.site.module for patch in report.patches]) == ("repaired", ["Sequential.2"])
 
 
 def test_a_late_error_names_the_steps_that_would_catch_it():
@@ -273,7 +282,6 @@ def test_a_trainers_guard_takes_over():
     write("train.py", LIGHTNING)
     result = run(*COMMAND, "--fix", "--steps", "2", "--dirpath", "out", "train.py")
     assert result.returncode == 0, result.stderr
-    assert "cannot retry" not in result.stderr
     assert reports() == ["out"]
     report = Report.load("out")
     assert (report.status, report.tracked_batches) == ("repaired", 2)
@@ -298,7 +306,7 @@ def test_each_worker_of_torch_multiprocessing_is_tracked():
     assert {folder: Report.load(folder).tracked_batches for folder in reports()} == {"inplace": 2, "inplace/rank_1": 3}
 
 
-def test_ranks_under_torchrun_keep_a_report_each():
+def test_ranks_under_torchrun_share_one_report():
     write(
         "train.py",
         """
@@ -318,11 +326,7 @@ def test_ranks_under_torchrun_keep_a_report_each():
         dist.destroy_process_group()
         """,
     )
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    result = run(*torchrun, "--nproc-per-node=2", "-m", "lightning_inplace", "train.py", GLOO_SOCKET_IFNAME=loopback)
-    assert result.returncode == 0, result.stderr
-    kinds = {folder: [conflict.kind for conflict in Report.load(folder).conflicts] for folder in reports()}
-    assert kinds == {"inplace": [], "inplace/rank_1": ["lost_write"]}
+    torchrun("-m", "lightning_inplace", "train.py")
+    assert reports() == ["inplace"]
+    report = Report.load("inplace")
+    assert (report.status, [(each.kind, each.ranks) for each in report.conflicts]) == ("warned", [("lost_write", [1])])

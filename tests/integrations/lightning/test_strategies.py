@@ -1,45 +1,48 @@
 """Two real processes. The time limit only turns a hang into a failure."""
 
-import os
-import signal
-import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
+import processes
 import pytest
 import ranks_job
-from torch.distributed.fsdp import FSDPModule
+import torch
 
 from lightning_inplace import Report
 
 pytestmark = pytest.mark.slow
 
-needs_fsdp_reset = pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="FSDP2 cannot be reset")
-
 
 def run(job, strategy, succeeds):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
-    environment.pop("MASTER_PORT", None)
-    command = [sys.executable, ranks_job.__file__, job, strategy]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as process:
-        try:
-            output = process.communicate(timeout=300)[0]
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    assert (process.returncode == 0) == succeeds, output
+    output = processes.run(sys.executable, ranks_job.__file__, job, strategy, succeeds=succeeds)
     assert "could not" not in output, output
     return " ".join(output.split())
 
 
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=needs_fsdp_reset)])
+def assert_repaired(name, model, output):
+    assert all(f"rank {rank} equals its twin: {name}" in output for rank in (0, 1))
+    (path,) = Path(name).rglob("report.json")
+    report = Report.load(path)
+    assert report.status == "repaired"
+    assert [(each.ranks, each.repaired) for each in report.conflicts] == [(list(model.get("ranks", (0, 1))), True)]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_every_rank_ends_like_its_twin(strategy):
     output = run("repairs", strategy, succeeds=True)
     for name, (model, _) in ranks_job.REPAIRS.items():
-        assert all(f"rank {rank} equals its twin: {name}" in output for rank in (0, 1))
-        assert [conflict.ranks for conflict in Report.load(name).conflicts] == [list(model.get("ranks", (0, 1)))]
+        assert_repaired(name, model, output)
+    # The first rank writes these files, and has not met the fault itself.
+    assert "+        hidden = hidden + 1" in Path("rank 1/fix.diff").read_text()
+    if strategy == "ddp":
+        rules = torch.load("rank 1.ckpt")["lightning_inplace"]["rules"]
+        assert [(rule["action"], rule["write"]["op"]) for rule in rules] == [("copy_saved", "add_")]
+
+
+def test_faults_inside_compiled_code_and_under_unusual_strategies_are_repaired():
+    output = run("special_repairs", "ddp", succeeds=True)
+    for name, (_, model, _) in ranks_job.SPECIAL_REPAIRS.items():
+        assert_repaired(name, model, output)
 
 
 @pytest.mark.parametrize(
@@ -49,9 +52,9 @@ def test_every_rank_ends_like_its_twin(strategy):
         ("one", "fsdp2", [1], "batch 1, rank 1)"),
         ("both", "ddp", [0, 1], "batch 1, ranks 0, 1)"),
         ("stuck", "ddp", [1], "a view that autograd protects"),
-        ("late", "ddp", [1], "only tracked steps are retried"),
+        ("stuck-fix", "ddp", [1], "batch 1, rank 1)"),
+        ("late", "ddp", [1], "only a tracked step can run again"),
         ("late-both", "ddp", [0, 1], "[rank 1] RuntimeError: one of the variables"),
-        ("fix", "other", [0, 1], "never run again under OtherStrategy"),
     ],
 )
 def test_the_job_ends_with_one_diagnosis(job, strategy, ranks, words):
@@ -65,6 +68,15 @@ def test_a_late_step_that_needs_other_ranks_is_not_replayed(job, strategy):
     output = run(job, strategy, succeeds=False)
     assert "modified by an inplace operation" in output
     assert "steps=3" in output
+
+
+@pytest.mark.parametrize(
+    ("strategy", "words"), [("other", "never run again under OtherStrategy"), ("static", "static_graph=True")]
+)
+def test_a_late_step_is_not_replayed_under_a_strategy_that_cannot_be_reset(strategy, words):
+    output = run("late-fix", strategy, succeeds=False)
+    assert "modified by an inplace operation" in output
+    assert words in output
 
 
 def test_another_exception_on_one_rank_ends_the_job():

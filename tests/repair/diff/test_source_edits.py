@@ -207,14 +207,21 @@ NEEDS_THE_WRITE = "h = self.first(x)\nself.acts[0](h)\nh = self.acts[1]((h - 0.2
 
 
 def test_constructor_that_also_builds_a_needed_write_is_left_alone(project):
-    build = project.load(source(NEEDS_THE_WRITE, SHARED_CONSTRUCTOR))
-    project.expect_lines_work(build, source("h = (self.first(x).relu() - 0.2).tanh().relu()"), "may also build acts.0")
+    faulty = source(NEEDS_THE_WRITE, SHARED_CONSTRUCTOR)
+    corrected = source("h = (self.first(x).relu() - 0.2).tanh().relu()")
+    project.expect_fix(faulty, corrected, ["h = self.acts[1]((h - 0.2).tanh().clone())"])
 
 
-def test_flag_from_a_factory_gets_a_clone_at_the_call(project):
+def test_flag_from_a_factory_is_switched_at_the_constructor(project):
     top, init = "def act():\n    return nn.ReLU(inplace=True)", "self.act = act()"
     faulty, corrected = source("h = self.act(self.first(x).tanh())", init, top), "h = self.first(x).tanh().relu()"
-    project.expect_fix(faulty, source(corrected), ["h = self.act(self.first(x).tanh().clone())"])
+    project.expect_fix(faulty, source(corrected), ["return nn.ReLU(inplace=False)"])
+
+
+def test_factory_that_also_builds_a_needed_write_is_left_alone(project):
+    top, init = "def act():\n    return nn.ReLU(inplace=True)", "self.acts = nn.ModuleList([act(), act()])"
+    corrected = source("h = (self.first(x).relu() - 0.2).tanh().relu()")
+    project.expect_fix(source(NEEDS_THE_WRITE, init, top), corrected, ["h = self.acts[1]((h - 0.2).tanh().clone())"])
 
 
 @pytest.mark.parametrize(
@@ -235,11 +242,13 @@ def test_constructor_that_did_not_build_the_module_is_left_alone(project, init):
     project.expect_fix(faulty, corrected, ["h = self.act(self.first(x).tanh().clone())"])
 
 
-def test_flag_with_a_caller_that_has_not_run_has_no_edit(project):
+def test_flag_with_a_caller_that_runs_in_a_later_step(project):
     top, init = "def act():\n    return nn.ReLU(inplace=True)", "self.act = act()"
     step = "h = self.act(self.first(x).tanh())\nif batch_idx == 2:\n    h = self.act(h.tanh())"
     corrected = "h = self.first(x).tanh().relu()\nif batch_idx == 2:\n    h = h.tanh().relu()"
-    project.expect_lines_work(project.load(source(step, init, top)), source(corrected), "another caller")
+    project.repair(project.load(source(step, init, top)))
+    project.apply()
+    project.expect_like(project.load(), source(corrected))
 
 
 def test_operand_that_is_none_in_another_step(project):
@@ -400,15 +409,29 @@ def test_installed_package(project):
     project.expect_lines_work(build, FROM_OUTSIDE_CORRECTED, "installed package zoo")
 
 
-def test_notebook(project):
+# With no source to prove that a flag is needless, the lines can only copy what a module saves.
+SAVED_BY_MODULES = FROM_OUTSIDE.replace("h.tanh()", "self.act(h)")
+
+
+def in_a_notebook(project, code):
     cell = {}
-    exec(compile(FROM_OUTSIDE, str(project.root / "ipykernel_1" / "42.py"), "exec"), cell)
-    project.expect_lines_work(cell["Model"], FROM_OUTSIDE_CORRECTED, "notebook")
+    exec(compile(code, str(project.root / "ipykernel_1" / "42.py"), "exec"), cell)
+    return cell["Model"]
+
+
+def test_notebook(project):
+    project.expect_lines_work(in_a_notebook(project, SAVED_BY_MODULES), FROM_OUTSIDE_CORRECTED, "notebook")
+
+
+def test_flag_that_no_source_proves_needless_is_left_to_the_author(project):
+    report = project.repair(in_a_notebook(project, FROM_OUTSIDE))
+    assert [patch.action for patch in report.patches] == ["copy_saved"] * 2
+    assert "42.py:20 write to a clone" in report.notes[0] and "inplace = False" not in report.notes[0]
 
 
 def test_file_changed_since_it_was_imported(project):
-    build = project.load(FROM_OUTSIDE)
-    project.file.write_text(FROM_OUTSIDE.replace("h += x", "h -= x"))
+    build = project.load(SAVED_BY_MODULES)
+    project.file.write_text(SAVED_BY_MODULES.replace("h += x", "h -= x"))
     project.expect_lines_work(build, FROM_OUTSIDE_CORRECTED, "no longer matches")
 
 

@@ -187,10 +187,11 @@ def with_table(fixed, increment):
     return Net(step, fixed=fixed, table=numpy.ones((3000, 2000))[:, ::2])  # 23 MiB, with gaps
 
 
-@both_windows
-def test_a_large_array_that_the_step_changes_stops_the_retry(steps):
+def test_a_large_array_that_the_step_changes_stops_only_a_late_repair():
+    run, twin, _ = repaired_like_twin(lambda fixed: with_table(fixed, 1))
+    assert run.model.table[-1, -1] == twin.model.table[-1, -1]
     with pytest.raises(InplaceError, match=r"changed\s+a\s+large\s+NumPy\s+array"):
-        fit(lambda: with_table(False, 1), InplaceGuard(fix=True, steps=steps))
+        fit(lambda: with_table(False, 1), InplaceGuard(fix=True, steps=0))
 
 
 @both_windows
