@@ -1,14 +1,21 @@
-"""What `make demo` shows: transformer_dropout.py, diagnosed and then repaired, without Lightning's own output."""
+"""What `make demo` shows: a Lightning model and a plain script, each repaired, with the diff that makes it last."""
 
 import logging
 import os
+import subprocess
 import sys
+import sysconfig
 import warnings
+from pathlib import Path
 
 import lightning as L
 from transformer_dropout import ShapeClassifier, stretched_clouds
 
-from lightning_inplace import InplaceError, InplaceGuard
+from lightning_inplace import InplaceGuard, Report
+
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+PLAIN_SCRIPT = os.path.relpath(Path(__file__).with_name("plain_script.py"))
+PLAIN_FOLDER = "lightning_logs/plain_script"
 
 
 class Losses(L.Callback):
@@ -19,17 +26,26 @@ class Losses(L.Callback):
         self.values.append(outputs["loss"].item())
 
 
-def train(*callbacks):
+def repair_lightning_model():
+    heading("1. A Lightning model that fails in backward: Trainer(callbacks=[InplaceGuard(fix=True)])")
     L.seed_everything(0, verbose=False)
-    trainer = L.Trainer(
-        max_epochs=1,
-        log_every_n_steps=5,
-        callbacks=list(callbacks),
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
-    )
+    guard, losses = InplaceGuard(fix=True), Losses()
+    quiet = {"enable_checkpointing": False, "enable_model_summary": False, "enable_progress_bar": False}
+    trainer = L.Trainer(max_epochs=1, log_every_n_steps=5, callbacks=[guard, losses], **quiet)
     trainer.fit(ShapeClassifier(), stretched_clouds())
+    print(f"The loss fell from {losses.values[0]:.2f} to {losses.values[-1]:.2f} in {len(losses.values)} steps.")
+    show_changes(guard.report.diff)
+
+
+def repair_plain_script():
+    arguments = ["--fix", "--dirpath", PLAIN_FOLDER, PLAIN_SCRIPT]
+    heading(f"2. A plain script, unedited: lightning-inplace {' '.join(arguments)}")
+    subprocess.run([SCRIPTS / "lightning-inplace", *arguments], check=True)
+    show_changes(Report.load(PLAIN_FOLDER).diff)
+
+
+def show_changes(diff):
+    print("\nfix.diff changes:", *(line for line in diff.splitlines() if line.startswith(("- ", "+ "))), sep="\n")
 
 
 def heading(text):
@@ -40,17 +56,7 @@ if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)  # keeps its place among the guard's lines, which go to stderr
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning[.]")
-
-    heading("1. Diagnose a transformer that fails in backward: Trainer(callbacks=[InplaceGuard()])")
-    try:
-        train(InplaceGuard())
-    except InplaceError as error:
-        print(f"InplaceError: {error}")
-
-    heading("2. Train the same code anyway: Trainer(callbacks=[InplaceGuard(fix=True)])")
-    losses = Losses()
-    train(InplaceGuard(fix=True), losses)
-    print(f"\nThe loss fell from {losses.values[0]:.2f} to {losses.values[-1]:.2f} in {len(losses.values)} steps.")
-
+    repair_lightning_model()
+    repair_plain_script()
     heading("3. See both runs, with memory and time for each layer, in TensorBoard's In-place tab")
-    print(f"{os.path.relpath(os.path.dirname(sys.executable))}/tensorboard --logdir lightning_logs")
+    print(f"{os.path.relpath(SCRIPTS)}/tensorboard --logdir lightning_logs")

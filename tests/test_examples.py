@@ -1,6 +1,7 @@
 """Each example fails for the reason that it gives, and trains once it is fixed."""
 
 import linecache
+import re
 import runpy
 import subprocess
 import sys
@@ -43,6 +44,10 @@ def report(version=0):
     return Report.load(f"lightning_logs/version_{version}/inplace")
 
 
+def added_lines(diff):
+    return re.findall(r"^\+ +(.*)$", diff, re.MULTILINE)
+
+
 def assert_blames(conflicts, source):
     (line,) = {linecache.getline(conflict.write.file, conflict.write.line).strip() for conflict in conflicts}
     assert line.startswith(source)
@@ -73,14 +78,17 @@ def test_lost_messages_get_a_warning_and_no_patch(run):
     assert (report().status, report().patches) == ("warned", [])
 
 
-def test_plain_loop(run, capsys):
+def test_plain_loop(run):
     with pytest.raises(InplaceError) as raised:
         run("plain_loop.py")
     assert_blames(raised.value.conflicts, "out += x")
     run("plain_loop.py", "--fix")
-    assert "20 batches tracked" in capsys.readouterr().out
+    repaired = Report.load("inplace")
+    assert (repaired.status, repaired.tracked_batches) == ("repaired", 10)
+    assert added_lines(Path("inplace/fix.diff").read_text()) == ["out = out + x"]
 
 
+@pytest.mark.slow
 def test_hydra():
     """Hydra takes over the process's logging, so it gets a process of its own."""
     assert run_in_own_process("hydra_config/train.py").returncode == 1
@@ -90,11 +98,26 @@ def test_hydra():
     assert report(version=1).status == "repaired"
 
 
-def test_the_demo_tells_its_story_in_order_and_briefly():
+@pytest.mark.slow
+def test_the_plain_script_fails_on_its_own():
+    plain = run_in_own_process("plain_script.py")
+    assert plain.returncode == 1
+    assert "modified by an inplace operation" in plain.stdout
+    assert "lightning_inplace" not in (EXAMPLES / "plain_script.py").read_text()
+
+
+@pytest.mark.slow
+def test_the_demo_repairs_both_programs_and_shows_their_diffs_briefly():
     demo = run_in_own_process("demo.py")
     assert demo.returncode == 0, demo.stdout
-    story = ["InplaceError", "patched", "The loss fell", "tensorboard --logdir lightning_logs"]
-    assert sorted(story, key=demo.stdout.index) == story
+    _, lightning, plain, tensorboard = re.split(r"^\d\. ", demo.stdout, flags=re.MULTILINE)
+    assert added_lines(lightning) == ["self.hidden_dropout = nn.Dropout(0.1, inplace=False)"]
+    assert plain.startswith("A plain script, unedited: lightning-inplace --fix")
+    assert added_lines(plain) == ["hidden = hidden * self.value(x)"]
+    for part in (lightning, plain):
+        first, last = re.search(r"The loss fell from (\S+) to (\S+)", part).groups()
+        assert float(last) < float(first) / 2
+    assert "tensorboard --logdir lightning_logs" in tensorboard
     assert "Traceback" not in demo.stdout
-    assert len(demo.stdout.splitlines()) <= 60
-    assert [report(version).status for version in (0, 1)] == ["failed", "repaired"]
+    assert len(demo.stdout.splitlines()) <= 65
+    assert report().status == Report.load("lightning_logs/plain_script").status == "repaired"
