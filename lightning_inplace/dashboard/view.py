@@ -8,7 +8,7 @@ from lightning_inplace.dashboard.hunks import Hunk, split_diff
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.repeats import fold_audit, fold_patches
 from lightning_inplace.output.tables import outcome
-from lightning_inplace.report import Frame, Report, Site
+from lightning_inplace.report import Frame, Report, Site, Status
 from lightning_inplace.text import printable, short_path
 
 View = dict[str, Any]
@@ -18,8 +18,10 @@ def report_view(report: Report) -> View:
     hunks = split_diff(report.diff)
     findings = fold(report.conflicts)
     return {
-        "status": report.status,
+        "tone": _tone(report),
         "outcome": outcome(report),
+        "error": "\n".join(map(printable, report.error.splitlines())),
+        "unchecked": [printable(gap) for gap in report.unchecked],
         "tracked_batches": report.tracked_batches,
         "whole_step": asdict(report.whole_step) if report.whole_step else None,
         "peak_allocated_bytes": report.peak_allocated_bytes,
@@ -40,7 +42,8 @@ def report_view(report: Report) -> View:
             {
                 "site": _site(group.first.site, group.modules),
                 "count": group.count,
-                "safe": group.first.safe,
+                "checked": group.first.checked,
+                "safe": group.first.safe and group.first.checked,
                 "kept": group.first.kept,
                 "reason": group.first.reason,
                 "spared_bytes": group.spared_bytes,
@@ -48,6 +51,16 @@ def report_view(report: Report) -> View:
             for group in fold_audit(report.audit)
         ],
     }
+
+
+def _tone(report: Report) -> str:
+    """The verdict's colour. It is good only if something was checked, nothing was missed and no fault is open."""
+    if report.status == Status.FAILED or report.error:
+        return "bad"
+    if report.status == Status.WARNED or report.unchecked or not all(each.repaired for each in report.conflicts):
+        return "warning"
+    has_evidence = report.tracked_batches or report.conflicts
+    return "good" if has_evidence and report.status in (Status.OK, Status.REPAIRED) else "plain"
 
 
 def _finding(finding: Finding, hunks: list[Hunk]) -> View:
@@ -60,6 +73,7 @@ def _finding(finding: Finding, hunks: list[Hunk]) -> View:
         "count": finding.count,
         "ranks": finding.ranks,
         "when": conflict.when,
+        "repaired": conflict.repaired,
         "silent": conflict.silent,
         "possible": conflict.possible,
         "patchable": conflict.patchable,

@@ -35,25 +35,27 @@ function card(finding, open) {
   );
 }
 
-function badges({ kind, count, silent, possible, patchable, write_seen: writeSeen, ranks }) {
+function badges({ kind, count, repaired, silent, possible, patchable, write_seen: writeSeen, ranks }) {
   return [
+    repaired ? badge("repaired", "good", "A patch has settled this") : badge("open", silent ? "warning" : "bad"),
     badge(kind.replaceAll("_", " ")),
     count > 1 && badge(plural(count, "time")),
     ranks.length && badge(`${ranks.length > 1 ? "ranks" : "rank"} ${ranks.join(", ")}`),
     silent && badge("silent", "warning", "PyTorch raises no error for this"),
     possible && badge("possible", "warning", "It is not known whether backward reads this tensor"),
     !writeSeen && badge("write not seen", "warning"),
-    patchable && badge("patchable", "good", "InplaceGuard(fix=True) can repair this"),
+    patchable && !repaired && badge("patchable", "plain", "fix=True, or --fix, may repair this"),
   ];
 }
 
-function story({ kind, save, write, tensor, silent, possible, write_seen: writeSeen }) {
+function story({ kind, save, write, tensor, repaired, silent, possible, write_seen: writeSeen }) {
   const [saved, current] = [tensor?.saved_version, tensor?.current_version];
   const counted = saved !== current;
   const type = tensor && [", ", h("code", {}, `${tensor.dtype}[${tensor.shape.join(", ")}]`)];
   const what = [tensor?.role || "a tensor", type];
   // The graph node's own name can be a wrapper's, such as CopySlices, which tells the reader nothing.
   const reader = h("span", { title: tensor?.needed_by }, save?.op ? [actor(save), "'s backward"] : "Backward");
+  const unrepaired = silent ? ", and PyTorch does not notice" : possible ? "" : ", so PyTorch raises";
   return h(
     "ol.story",
     { "aria-label": "What happened to the tensor" },
@@ -64,7 +66,7 @@ function story({ kind, save, write, tensor, silent, possible, write_seen: writeS
     stage("needed", "Needed", tensor && counted && `wants ${saved}, finds ${current}`, [
       reader,
       possible ? " may read it" : " reads it",
-      silent ? ", and PyTorch does not notice" : possible ? "" : ", so PyTorch raises",
+      repaired ? ", and the patch gives it the saved values" : unrepaired,
     ]),
   );
 }

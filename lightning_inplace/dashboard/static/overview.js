@@ -1,29 +1,35 @@
 // The verdict and the totals at the top of the page.
 
-import { safeShare } from "./audit.js";
+import { tally } from "./audit.js";
 import { h } from "./dom.js";
 import { duration, number, plural, sentence, size } from "./format.js";
 
-const TONES = { ok: "good", repaired: "good", warned: "warning", failed: "bad" };
-
 export function overview(report, step) {
-  const tone = report.tracked_batches || report.findings.length ? TONES[report.status] : null;
   const tracked = report.tracked_batches ? `, from ${plural(report.tracked_batches, "tracked batch")}` : "";
   const facts = `Reported at step ${number(step)}${tracked}`;
-  const verdict = h(`div.verdict.${tone ?? "plain"}`, {}, h("h1", {}, sentence(report.outcome)), h("p", {}, facts));
+  const verdict = h(`div.verdict.${report.tone}`, {}, h("h1", {}, sentence(report.outcome)), h("p", {}, facts));
   return [
     h("div.overview.panel", {}, verdict, h("dl", {}, totals(report))),
+    report.error && callout("error.bad", "The error that ended the run", h("pre", {}, h("code", {}, report.error))),
+    report.unchecked.length &&
+      callout("unchecked.warning", "Not checked", h("ul", {}, report.unchecked.map((gap) => h("li", {}, gap)))),
     report.notes.length && h("ul.notes", { "aria-label": "Notes" }, report.notes.map((note) => h("li", {}, note))),
   ];
 }
 
+function callout(classes, title, body) {
+  return h(`div.callout.panel.${classes}`, {}, h("h4", {}, title), body);
+}
+
 function totals({ whole_step: step, peak_allocated_bytes: peak, audit }) {
+  const { safe, checked, unchecked } = tally(audit);
   return [
     step && total("Forward", duration(step.forward_ms)),
     step && total("Backward", step.backward_ms ? duration(step.backward_ms) : "–"),
     step && total("Kept for backward", size(step.saved_bytes)),
     peak != null && total("Allocator peak", size(peak)),
-    audit.length && total("Safe in-place sites", safeShare(audit)),
+    checked && total("Safe in-place sites", `${number(safe)} of ${number(checked)}`),
+    unchecked && total("Sites not checked", number(unchecked)),
   ];
 }
 

@@ -57,7 +57,8 @@ export class Page {
     update("findings", report?.findings, () => findings(report.findings));
     update("patches", [report?.patches, report?.diff, report?.findings], () => patches(report));
     update("no-layers", report?.layers.length, () => !report.layers.length && noLayers());
-    update("audit", [report?.audit, report?.tracked_batches > 0], () => audit(report.audit, report.tracked_batches));
+    const audited = report ? [report.audit, report.tracked_batches > 0, report.unchecked.length > 0] : [];
+    update("audit", audited, () => audit(...audited));
     this.#layers.show(report?.layers ?? []);
   }
 
@@ -77,6 +78,8 @@ function emptyState() {
     h("h1", {}, "No in-place reports yet"),
     h("p", {}, "Add the guard to your Trainer, and start a run:"),
     h("pre", {}, h("code", {}, SETUP)),
+    h("p", {}, "Or run any PyTorch script with the command:"),
+    h("pre", {}, h("code", {}, "lightning-inplace --dirpath LOGDIR train.py")),
     h("p.muted", {}, "The report appears here by itself after the tracked steps, or at the first fault."),
     h("p.muted", {}, "Already ran it? Check that --logdir holds the run, and that its event file was not cut short."),
   );
