@@ -16,7 +16,6 @@ from models import MODELS, Gate
 from lightning_inplace import InplaceGuard
 
 WARM_UP = 2
-ALWAYS = 1_000_000
 
 
 @contextmanager
@@ -44,11 +43,9 @@ VARIANTS = {
     "after the tracked steps": {"guard": {"steps": 1}},
     "after them, `fix=True`": {"guard": {"steps": 1, "fix": True}},
     "after them, a patch in force": {"guard": {"steps": 1, "fix": True}, "faulty": True},
-    "tracked, `profile=False, check_silent=False`": {
-        "guard": {"steps": ALWAYS, "profile": False, "check_silent": False}
-    },
-    "tracked, everything on": {"guard": {"steps": ALWAYS}},
-    "tracked, everything on, `fix=True`": {"guard": {"steps": ALWAYS, "fix": True}},
+    "tracked, `profile=False, check_silent=False`": {"guard": {"steps": None, "profile": False, "check_silent": False}},
+    "tracked, everything on": {"guard": {"steps": None}},
+    "tracked, everything on, `fix=True`": {"guard": {"steps": None, "fix": True}},
     "`detect_anomaly`": {"context": partial(anomalies, True)},
     "`detect_anomaly`, no NaN check": {"context": partial(anomalies, False)},
     "`allow_mutation_on_saved_tensors`": {"context": mutation_allowed},
