@@ -3,13 +3,17 @@ TORCH := torch==2.13.0
 OLDEST := torch==2.8.0 lightning==2.5.2 pytorch-lightning==2.5.2
 PYTEST := -m pytest -n 2
 
-.PHONY: demo test lint bench compat compat-oldest compat-newest
+.PHONY: demo test test-operators lint bench compat compat-oldest compat-newest
 
 demo: .venv/demo.installed
 	@.venv/bin/python examples/demo.py
 
 test: .venv/dev.installed
 	.venv/bin/python $(PYTEST)
+
+# `make test` runs a seeded slice of PyTorch's operator samples, and this runs them all.
+test-operators: .venv/dev.installed
+	ALL_OPERATOR_SAMPLES=1 .venv/bin/python $(PYTEST) tests/trust/test_operators.py
 
 lint: .venv/dev.installed
 	.venv/bin/ruff check .

@@ -39,7 +39,8 @@ def location(where: Site | Frame) -> str:
 
 def site_heading(site: Site, modules: str) -> str:
     """`model.py:29  layers.{0,1}.act (ReLU)`. `modules` names every module that the site stands for."""
-    owner = f"{modules} ({site.module_class})" if modules and site.module_class else modules or site.module_class
+    has_both = modules and site.module_class and modules != site.module_class
+    owner = f"{modules} ({site.module_class})" if has_both else modules or site.module_class
     return f"{location(site)}  {printable(owner)}".rstrip()
 
 

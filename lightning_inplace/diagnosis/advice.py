@@ -65,7 +65,7 @@ def advice_for(kind: Kind, fault: Fault, write: Write | None) -> str:
         case Kind.PARAMETER:
             return (
                 f"a parameter changed between the forward pass and its backward. Change {name} before the forward "
-                "pass, or after the optimizer step (in on_train_batch_end).\n"
+                "pass, or after the optimizer step.\n"
                 ".data would hide the error and give a wrong gradient."
             )
         case Kind.UNCOUNTED_WRITE if write.place.op in NORMALISATIONS:

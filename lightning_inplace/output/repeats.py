@@ -56,4 +56,6 @@ def fold_audit(audit: list[AuditEntry]) -> list[AuditGroup]:
         )
         for group in groups.values()
     ]
-    return sorted(folded, key=lambda group: (group.first.safe, not group.first.kept, -group.spared_bytes))
+    return sorted(
+        folded, key=lambda group: (group.first.safe, not group.first.checked, not group.first.kept, -group.spared_bytes)
+    )

@@ -31,7 +31,9 @@ def summarize(report: Report) -> str:
 def _audit_share(report: Report) -> str:
     if not any(entry.checked for entry in report.audit):
         return f"{plural(len(report.audit), 'site')}, none of them checked"
-    return f"{sum(entry.safe for entry in report.audit):,} of {len(report.audit):,} safe in the steps seen"
+    checked = sum(entry.checked for entry in report.audit)
+    share = f"{sum(entry.safe for entry in report.audit):,} of {checked:,} safe in the steps seen"
+    return share if checked == len(report.audit) else f"{share}; {len(report.audit) - checked:,} more not checked"
 
 
 def _finding_lines(finding: Finding) -> list[str]:

@@ -56,7 +56,9 @@ class CudaClock(HostClock):
         ]
 
     def allocated(self) -> int | None:
-        return sum(map(torch.cuda.memory_allocated, self._devices))
+        # `memory_allocated` would first flatten all the statistics, twice for each call of a module.
+        statistics = map(torch.cuda.memory_stats_as_nested_dict, self._devices)
+        return sum(int(each["allocated_bytes"]["all"]["current"]) for each in statistics)
 
     def peak_allocated(self) -> int | None:
         """That of the fullest device, which is the one that would run out of memory."""

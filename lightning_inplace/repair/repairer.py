@@ -28,7 +28,7 @@ from lightning_inplace.diagnosis.kinds import is_patchable
 from lightning_inplace.repair.batch import BatchCopy
 from lightning_inplace.repair.copying import copies_of, copy_of
 from lightning_inplace.repair.patch_set import PatchSet
-from lightning_inplace.repair.rules import EVERY_SLOT, Rule
+from lightning_inplace.repair.rules import CHECKPOINT_OPS, EVERY_SLOT, Rule
 from lightning_inplace.report import Action
 from lightning_inplace.tracking.faults import is_part_of_storage, take_checksum
 from lightning_inplace.tracking.ledger import Ledger
@@ -87,6 +87,11 @@ class Repairer(Intervention):
         """A graph that outlives the tracked code fails as it would without us, since no repair could be reported."""
         self.begin(searches=False)
         self._is_on = False
+
+    def has_undecided_backups(self) -> bool:
+        """True if a write that no patch covers has hit a graph whose backward pass is still to come."""
+        waiting = (save for save in self._ledger.saves.newest_first() if save.backup and not save.first_read)
+        return any(save.first_write and not self._patches.writing_at(save.first_write.place) for save in waiting)
 
     def before_write(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
         has_saves = bool(storage.saves)
@@ -213,8 +218,12 @@ class Repairer(Intervention):
             if (view := self._view_of_batch_copy(save, values)) is not None:
                 save.backup = Backup(view, cost)
         to_copy = {save: values for save, values in originals.items() if save.backup is None}
-        # `.data = ...` may have moved some of the tensors to another storage.
-        on_storage = {save: values for save, values in to_copy.items() if self._ledger.find(values) is storage}
+        # `.data = ...` may have moved a tensor to another storage, and checkpointed code may write to its input again.
+        on_storage = {
+            save: values
+            for save, values in to_copy.items()
+            if self._ledger.find(values) is storage and save.place.op not in CHECKPOINT_OPS
+        }
         groups = [on_storage, *({save: values} for save, values in to_copy.items() if save not in on_storage)]
         for group in filter(None, groups):
             copies = copies_of(list(group.values()))

@@ -10,14 +10,14 @@ from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import Fault, Save
 
 EVERY_SLOT = -1
-_CHECKPOINT_OPS = ("checkpoint", "CheckpointFunction.apply")
+CHECKPOINT_OPS = ("checkpoint", "CheckpointFunction.apply")
 
 
 @dataclass(frozen=True)
 class Spot:
     """A site, named so that it still matches when the project has moved to another folder.
 
-    `module` is the scope that must be intercepted to see it.
+    `module` owns the code, and must be intercepted to see it.
     """
 
     module: str
@@ -34,7 +34,7 @@ class Spot:
         if self.op != place.op:
             return False
         if place.in_stock_module:
-            return self.module == place.call.scope
+            return self.module == place.call.scope or not place.call.module.was_tracked
         return self.line == place.line and self.filename == os.path.basename(place.innermost[0].co_filename)
 
 
@@ -59,7 +59,7 @@ class Rule:
         if save.place.op == COMPILED_CALL.name:
             return self.save_is_compiled
         # A checkpoint saves its inputs in place of what the patched line would have saved.
-        return self.save is not None and (save.place.op in _CHECKPOINT_OPS or self.save.matches(save.place))
+        return self.save is not None and (save.place.op in CHECKPOINT_OPS or self.save.matches(save.place))
 
 
 def rule_for(fault: Fault, sites: Sites, copy_at_once: bool = False) -> Rule:

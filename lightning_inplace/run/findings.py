@@ -58,6 +58,8 @@ class Findings:
         self._raised: list[Conflict] = []
         self._sites_met: set[object] = set()
         self._unsent: list[Conflict] = []
+        self._gaps_sent = 0
+        self._others_gaps: set[str] = set()
         self._unwarned: list[Conflict] = []
         self._warnings: list[tuple[str, str, int]] = []
         self.new_in_batch: list[Conflict] = []
@@ -116,7 +118,8 @@ class Findings:
                 new = self._reporting.record(found)
                 self._unwarned += new
                 self.new_in_batch += new
-        if self._ranks.owes_news or (self._unsent and exchanges):
+        has_news = self._unsent or len(self._own_gaps()) > self._gaps_sent
+        if self._ranks.owes_news or (has_news and exchanges):
             self.send()
         if exchanges:
             self.receive()
@@ -133,7 +136,7 @@ class Findings:
         if self._ranks.rank is None:
             return
         news = News(self._ranks.rank, self._unsent, dict(self._patches.rules), error=error)
-        self._unsent = []
+        news.gaps, self._unsent, self._gaps_sent = self._own_gaps(), [], len(self._own_gaps())
         if error:
             news.notes = self._reporting.report.notes
         elif self._mending.has_changed or news.conflicts:
@@ -153,9 +156,19 @@ class Findings:
             if news.rank != self._ranks.rank:
                 self.new_in_batch += self._reporting.record(news.conflicts)
                 self._reporting.add_notes(news.notes)
+                self._take_gaps(news)
                 self._mending.adopt(news.rules if self._fix else {})
                 self._mending.source_fix.add_plan(news.plan)
         return all_news is not None
+
+    def _own_gaps(self) -> list[str]:
+        return [gap for gap in self._gaps.sentences if gap not in self._others_gaps]
+
+    def _take_gaps(self, news: News) -> None:
+        for gap in news.gaps:
+            if gap not in self._gaps.sentences:
+                self._others_gaps.add(gap)
+                self._gaps.add(gap)
 
     def _commit(self, repairs: list[Repair]) -> list[Conflict]:
         for rule, text in self._mending.lasting_writes(repairs) if self._batch is None else ():

@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_inplace._torch.devices import is_capturing
 from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace.diagnosis.conflicts import distinct
 from lightning_inplace.diagnosis.sites import Sites
@@ -42,8 +43,10 @@ from lightning_inplace.tracking.recorder import Recorder
 from lightning_inplace.tracking.records import Fault
 from lightning_inplace.tracking.saving import SaveHooks
 
+_MOST_EXTRA_STEPS = 100
 _NOT_MEASURED = "Compiled code runs untracked, so the layers inside it and what it saves are not measured."
 _NOT_CHECKED = "Compiled code ran untracked, so silent faults inside it were not looked for."
+_CAPTURED = "A step was captured into a CUDA graph, where values cannot be compared to find silent faults."
 
 
 class LoopEvents:
@@ -185,8 +188,13 @@ class Run:
             explain=self._explain if is_full else None,
             check_silent=self.options.check_silent,
         )
-        holds_compiled_saves = any(rule.save_is_compiled for rule in self.patches.in_force)
-        coverage = Coverage(recorder, None if is_full else scopes, bool(scopes), holds_compiled_saves)
+        coverage = Coverage(
+            recorder,
+            scopes=None if is_full else scopes,
+            classes={self._names.class_of(scope) for scope in scopes} - {None},
+            has_patches=bool(scopes),
+            holds_compiled_saves=any(rule.save_is_compiled for rule in self.patches.in_force),
+        )
         if self._interception is not None:
             self._interception.change_coverage(coverage)
             return
@@ -217,7 +225,7 @@ class Run:
             self._report_news()
             if self.is_tracking and completes_step:
                 self._reporting.chart(max(self._step_label - 1, 0))
-            if self.is_tracking and not self.options.tracks(self.steps_done):
+            if self.is_tracking and not (self.options.tracks(self.steps_done) or self._awaits_backward()):
                 self.is_tracking = False
                 self._give_verdict()
         self.findings.warn()
@@ -253,6 +261,9 @@ class Run:
     def backward_started(self) -> None:
         with without_function_modes(), self.gaps.guarding("prepare for backward"):
             self._join_ranks()
+            self._note_compiled_code()
+            if self.options.check_silent and is_capturing():
+                self.gaps.add(_CAPTURED)
             self._collect_lost_writes()
             self._intervention.before_backward()
 
@@ -270,6 +281,11 @@ class Run:
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
         self.ledger.add_optimizer_step(optimizer)
         self._loop.optimizer_stepped(optimizer)
+
+    def _awaits_backward(self) -> bool:
+        """A generator's forward pass may be many critic steps before its backward, and tracking lasts until then."""
+        is_patient = self.options.tracks(self.steps_done - _MOST_EXTRA_STEPS)
+        return self.options.fix and is_patient and self.repairer.has_undecided_backups()
 
     def _join_ranks(self) -> None:
         if self.ranks.join():
@@ -333,8 +349,9 @@ class Run:
                 self._reporting.publish(self._step_label)
             return
         rules_before = len(self.patches.rules)
-        with self.gaps.guarding("prove a flag needless"):
-            self.mending.switch_flags()
+        if self._front_end.switches_flags:
+            with self.gaps.guarding("prove a flag needless"):
+                self.mending.switch_flags()
         if len(self.patches.rules) != rules_before:
             self.findings.send()
         is_writer = self._reporting.is_writer
@@ -369,8 +386,8 @@ class Run:
         if self._no_diff_note:
             return self._no_diff_note.splitlines()
         if folder is None:
-            return ["fix      report.diff has the edit that makes it last. Pass a dirpath to get it as fix.diff."]
-        return [f"fix      {notices.apply_command(self._diff_root, f'{folder}/fix.diff')}"]
+            return ["diff     report.diff has the edit that makes it last. Pass a dirpath to get it as fix.diff."]
+        return [f"diff     {notices.apply_command(self._diff_root, f'{folder}/fix.diff')}"]
 
     def _give_verdict(self) -> None:
         """Publishes the report, and says once how the tracked steps went. A repair has spoken for itself."""

@@ -36,6 +36,7 @@ class News:
     rules: dict[Rule, int] = field(default_factory=dict)
     plan: Plan = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
     error: str = ""  # set if the rank has failed
 
 

@@ -78,7 +78,7 @@ def _in_class(owner: type, keys: tuple[str, ...], class_name: str) -> list[Const
     flow = _Flow(code.co_filename, class_name)
     functions = (node for node in flow.scopes if isinstance(node, ast.FunctionDef) and node.name == code.co_name)
     init = next(node for node in functions if code.co_firstlineno <= node.lineno)
-    if sources := flow.sources_of(f"self.{keys[0]}", init, keys[1:]):
+    if sources := flow.sources_of(f"{self_name(init)}.{keys[0]}", init, keys[1:]):
         return [call for value, keys in sources for call in flow.follow(value, keys)]
     # A subclass of Sequential passes its members to its base class.
     calls = (node for node in ast.walk(init) if isinstance(node, ast.Call))
@@ -186,9 +186,11 @@ class _Flow:
                 return [(module, keys)]
             case ast.Call() if _callee(value)[:1].isupper():  # it builds a module of another class
                 return []
-            case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("self"), name)):
+            case ast.Call(ast.Name(name)):
                 return [(returned, keys) for returned in self._returned_by(name)]
-            case ast.Name() | ast.Attribute(ast.Name("self")):
+            case ast.Call(ast.Attribute(ast.Name(owner), name)) if owner == self_name(self._scope_of(value)):
+                return [(returned, keys) for returned in self._returned_by(name)]
+            case ast.Name() | ast.Attribute(ast.Name()):
                 scope = self._scope_of(value)
                 is_argument = any(getattr(each, "arg", None) == ast.unparse(value) for each in _parameters(scope))
                 if not is_argument and (sources := self.sources_of(ast.unparse(value), scope, keys)):
@@ -207,6 +209,11 @@ class _Flow:
 
     def _scope_of(self, node: ast.AST) -> ast.AST:
         return next((each for each in self._ancestors(node) if isinstance(each, ast.FunctionDef)), self._tree)
+
+
+def self_name(function: ast.AST) -> str:
+    """What a method calls its own object."""
+    return function.args.args[0].arg if isinstance(function, ast.FunctionDef) and function.args.args else ""
 
 
 def _parameters(scope: ast.AST) -> Iterator[ast.AST]:

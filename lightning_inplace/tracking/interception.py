@@ -47,17 +47,21 @@ class Milestones(Protocol):
 class Coverage:
     """How much is intercepted, and who records it.
 
-    `scopes` confines interception to the own code of the named modules, and None is everywhere.
+    `scopes` confines interception to the own code of the named modules, and None is everywhere. A module that
+    was never tracked, such as an idle expert or a later fold's model, is included if it has one of their `classes`.
     """
 
     recorder: Recorder
     scopes: Container[str] | None = None
+    classes: Container[type | None] = ()
     has_patches: bool = False
     holds_compiled_saves: bool = False
 
-    def includes(self, scope: str) -> bool:
+    def includes(self, call: Call) -> bool:
         # Checkpointing may run patched code again in backward, outside the module that it belongs to.
-        return self.scopes is None or scope in self.scopes or scope == BACKWARD_SCOPE
+        if self.scopes is None or call.scope in self.scopes or call.scope == BACKWARD_SCOPE:
+            return True
+        return not call.module.was_tracked and call.module.cls in self.classes
 
 
 class Interception(TorchFunctionMode):
@@ -70,7 +74,7 @@ class Interception(TorchFunctionMode):
         self._observers, self._milestones = observers, milestones
         self._thread = get_ident()
         self._recursion = RecursionRoom()
-        self.state = ThreadState(root, is_in_scope=coverage.includes(root.scope))
+        self.state = ThreadState(root, is_in_scope=coverage.includes(root))
         self.is_active = False
         self.met_checkpoint = False
         self.met_compiled = False  # compiled code was called, if only to be run eagerly
@@ -85,7 +89,7 @@ class Interception(TorchFunctionMode):
     def change_coverage(self, coverage: Coverage) -> None:
         """Call this only between the model's calls."""
         self.coverage = coverage
-        self.state.is_in_scope = coverage.includes(self.state.call.scope)
+        self.state.is_in_scope = coverage.includes(self.state.call)
         self.place_mode(self.state.is_in_scope)
 
     def place_mode(self, on: bool) -> bool:
@@ -111,21 +115,26 @@ class Interception(TorchFunctionMode):
 
     def call_module(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         call = self._begin_call(state, args, sys._getframe())
-        if call is None or not self.is_active:
-            return original(*args, **kwargs)
         parent, inputs, result = state.call, args[1:], None
+        state.module_depth += 1
         try:
+            if state.module_depth > RecursionRoom.LEAST_DEPTH:
+                self._recursion.make_room(state.module_depth)
+            if call is None or not self.is_active:
+                call = None
+                return original(*args, **kwargs)
             state.call = call
             self._observers.announce(self._observers.entering, call, inputs)
-            is_in_scope = self.coverage.includes(call.scope)
+            is_in_scope = self.coverage.includes(call)
             if is_in_scope == state.is_in_scope:
                 result = original(*args, **kwargs)
             else:
                 result = self._with_mode(state, is_in_scope, original, args, kwargs)
             return result
         finally:
-            state.call = parent
-            self._observers.announce(self._observers.leaving, call, inputs, result)
+            state.call, state.module_depth = parent, state.module_depth - 1
+            if call is not None:
+                self._observers.announce(self._observers.leaving, call, inputs, result)
 
     def call_without_mode(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         return self._with_mode(state, False, original, args, kwargs)
@@ -138,7 +147,7 @@ class Interception(TorchFunctionMode):
     def call_opaque(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs, op: Op) -> Any:
         self.met_checkpoint |= op is CHECKPOINT
         # A checkpoint's inputs stand in for the saves inside it, some of which may be patched.
-        if not (op is CHECKPOINT or self.coverage.includes(state.call.scope)):
+        if not (op is CHECKPOINT or self.coverage.includes(state.call)):
             return original(*args, **kwargs)
         return self.coverage.recorder.run(state, op, original, args, kwargs, sys._getframe())
 
@@ -195,10 +204,9 @@ class Interception(TorchFunctionMode):
         if info is None or (not info.name and parent.path == ("",) and parent.scope != BACKWARD_SCOPE):
             return None
         call = Call(parent, info, (*parent.path, info.name), info.name, frame)
+        info.was_tracked |= self.coverage.scopes is None
         if len(args) > 1 and vars(module).get("inplace") is True:
             call.flagged_input = id(args[1])
-        if len(call.path) > RecursionRoom.LEAST_DEPTH:
-            self._recursion.make_room(len(call.path))
         if not parent.path and not state.passes and torch.is_grad_enabled():
             self._milestones.model_called(call)
         return call

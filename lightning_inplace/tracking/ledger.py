@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_inplace._torch.tensors import (
     PLAIN_TYPES,
     base_of,
+    has_history,
     is_dense,
     is_parameter,
     raw_storage,
@@ -103,6 +104,7 @@ class Ledger:
         if not storage.saves:
             storage.saves = storage.writes = None
             return write
+        write.to_leaf = write.to_leaf or self._holds_bare_weights(storage)
         if storage.writes is None:
             storage.writes = {}
         storage.writes[write.place.key] = write
@@ -120,6 +122,15 @@ class Ledger:
     def optimizers_stepped_after(self, serial: int) -> list[torch.optim.Optimizer]:
         stepped = (reference() for reference, last_step in self._optimizer_steps.values() if last_step > serial)
         return [optimizer for optimizer in stepped if optimizer is not None]
+
+    def _holds_bare_weights(self, storage: Storage) -> bool:
+        """True for a leaf that is trained without being a `Parameter`. A write through `detach()` does not show it."""
+        newest = next(storage.live_saves(), None)
+        saved = None if newest is None else newest.held()
+        base = None if saved is None else base_of(saved)
+        if base is None or not base.requires_grad or has_history(base):
+            return False
+        return storage.born <= self.batch_start or base.grad is not None
 
     def _is_in_batch_array(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and is_dense(tensor) and any(tensor.data_ptr() in each for each in self._batch_addresses)

@@ -14,6 +14,7 @@ from lightning_inplace._torch.modules import (
     unwrapped,
 )
 from lightning_inplace._torch.state import without_function_modes
+from lightning_inplace._torch.tensors import has_history
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.places import ModuleInfo
 from lightning_inplace.tracking.records import Owner
@@ -34,6 +35,7 @@ class Names:
         # Keyed by id, because some modules, such as metrics, redefine equality.
         self._known: dict[int, tuple[weakref.ref[Module], ModuleInfo]] = {}
         self._by_name: dict[str, weakref.ref[Module]] = {}
+        self._classes: dict[str, type] = {}
         self._roots: list[str] = []
         self._searches_left = _MOST_SEARCHES
         self._model = None if model is None else unwrapped(model)
@@ -66,6 +68,10 @@ class Names:
             name = f"{type(root).__name__}#{number}"
         self._add_root(root, name)
         return self._lookup(module)
+
+    def class_of(self, name: str) -> type | None:
+        """It is known even when the module is gone."""
+        return self._classes.get(name)
 
     def module(self, name: str) -> Module | None:
         reference = self._by_name.get(name)
@@ -113,6 +119,7 @@ class Names:
         with without_function_modes():
             for name, module in root.named_modules(prefix=prefix):
                 if self._lookup(module) is None:
+                    self._classes[name] = type(module)
                     self._by_name[name] = reference = weakref.ref(module)
                     self._known[id(module)] = reference, ModuleInfo(name, type(module))
                 if label:
@@ -121,5 +128,6 @@ class Names:
     def _label_tensors(self, module: Module, name: str) -> None:
         for owner, tensors in ((Owner.PARAMETER, own_parameters(module)), (Owner.BUFFER, own_buffers(module))):
             for key, tensor in tensors.items():
-                if tensor is not None:
+                # `functional_call` puts computed tensors in the parameters' place for a while.
+                if tensor is not None and not (owner is Owner.PARAMETER and has_history(tensor)):
                     self._ledger.label(tensor, owner, f"{name}.{key}" if name else key)

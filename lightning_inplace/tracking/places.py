@@ -19,12 +19,13 @@ _OPTIMIZERS = os.path.join("torch", "optim", "")
 _SHARDING = os.path.join("torch", "distributed", "fsdp", "")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ModuleInfo:
-    """A module's name in the model, and its class."""
+    """A module's name in the model, its class, and whether a call of it has been tracked in full."""
 
     name: str
     cls: type | None = None
+    was_tracked: bool = False
 
 
 def instructions_below(frame: FrameType | None, anchor: int) -> list[Instruction]:

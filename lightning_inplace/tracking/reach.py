@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import get_gradient_edge
 
 from lightning_inplace._torch.graph import node_number, packed_values_of, stagger_release
+from lightning_inplace._torch.tensors import node_of
 from lightning_inplace.tracking.records import Save
 
 WATCHED_SAVES = "lightning_inplace.watched"
@@ -77,11 +77,12 @@ def leaves_behind(node: Any, visited: set[Any]) -> list[Tensor]:
 
 
 def _node_of(edge: Any) -> Any:
-    return (get_gradient_edge(edge) if isinstance(edge, Tensor) else edge).node
+    """None for a leaf. To ask for its node would take a view of it, which a sparse tensor does not have."""
+    return node_of(edge) if isinstance(edge, Tensor) else edge.node
 
 
 def _executed(backward: BackwardPass) -> set[Any]:
-    pending = [_node_of(root) for root in backward.roots if not isinstance(root, Tensor) or root.requires_grad]
+    pending = [node for node in map(_node_of, backward.roots) if node is not None]
     parents: dict[Any, list[Any]] = {node: [] for node in pending}
     while pending:
         node = pending.pop()
@@ -94,7 +95,9 @@ def _executed(backward: BackwardPass) -> set[Any]:
     stagger_release(parents)
     if not backward.inputs:
         return set(parents)
+    leaves = {id(each) for each in backward.inputs}
     pending = [node for node in map(_node_of, backward.inputs) if node in parents]
+    pending += [node for node in parents if not node.next_functions and id(getattr(node, "variable", None)) in leaves]
     needed = set(pending) if backward.accumulates else set()
     while pending:
         fresh = [parent for parent in parents[pending.pop()] if parent not in needed]

@@ -17,6 +17,7 @@ class ThreadState:
     call: Call
     passes: tuple[BackwardPass, ...] = ()  # outermost first
     is_in_scope: bool = True  # whether the operations of the running code are intercepted
+    module_depth: int = 0  # how many module calls are running, named or not
     operation: Operation | None = None
     # Custom Functions whose call was not intercepted, and whose saves are still to be recorded.
     unadopted: list[tuple["weakref.ref[Any]", Operation]] = field(default_factory=list)

@@ -78,7 +78,7 @@ def _checked_steps(text: str) -> str:
     try:
         parse_steps(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+        raise argparse.ArgumentTypeError(f"{error}. For every step, say 'all'") from None
     return text
 
 

@@ -40,7 +40,15 @@ class GuardedFit:
     ) -> None:
         self._trainer, self.model, self._is_wanted = trainer, trainer.lightning_module, is_wanted
         publisher = partial(open_publisher, trainer, options.folder)
-        front_end = FrontEnd("InplaceGuard(fix=True)", _STEPS_ADVICE, publisher, True, True, on_publish)
+        front_end = FrontEnd(
+            fix_option="InplaceGuard(fix=True)",
+            steps_advice=_STEPS_ADVICE,
+            open_publisher=publisher,
+            model_is_step=True,
+            switches_flags=True,
+            replays=True,
+            on_publish=on_publish,
+        )
         self.run = Run(options, self.model, front_end)
         self._generators = keeping.generators_of(self.model)  # a search before every step would be slow
         self._can_replay = not strategies.cannot_replay(trainer)

@@ -3,10 +3,11 @@
 import logging
 import weakref
 import zlib
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from enum import Enum
 from functools import partial
 from math import inf
+from operator import length_hint
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -222,6 +223,10 @@ class Snapshot(Observer):
             items = contents_of(value)
         elif restorer := keep_generator(value):
             self._restorers.append(restorer)
+        elif (
+            isinstance(value, Iterator) and attributes_of(value) is None
+        ):  # a counter shows in one, a list's in the other
+            self.watch(lambda: (repr(value), length_hint(value)), f"a {type(value).__name__} object")
         elif what is _ATTRIBUTE and not isinstance(value, _STATELESS) and attributes_of(value):
             # A library's object may stand for a file or a server, so it is not put back. But a change is noticed.
             self.watch(partial(_surface_of, value), f"a {type(value).__name__} object")
