@@ -72,7 +72,8 @@ class Model(Net):
         if self.gather:
             hidden = hidden + self.all_gather(hidden).mean(0)
         loss = self.loss(hidden, y)
-        self.log("loss", loss, sync_dist=self.fault != "refused")
+        # A rank that fails in its forward pass never reaches this collective.
+        self.log("loss", loss, sync_dist=self.fault not in ("refused", "inside"))
         if self.automatic_optimization:
             return loss
         self.optimizers().zero_grad()

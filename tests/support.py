@@ -83,13 +83,13 @@ def assert_survives(stored, loaded):
     """Every value in the plain data `stored` is in `loaded`, which may have new fields too."""
     if isinstance(stored, dict):
         for key, value in stored.items():
-            assert key in loaded
+            assert key in loaded, key
             assert_survives(value, loaded[key])
     elif isinstance(stored, list):
         for pair in zip(stored, loaded, strict=True):
             assert_survives(*pair)
     else:
-        assert stored == loaded
+        assert stored == loaded, (stored, loaded)
 
 
 def marked(source, mark):

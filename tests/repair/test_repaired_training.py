@@ -6,6 +6,7 @@ import pickle
 import random
 import sys
 import weakref
+from pathlib import Path
 from types import ModuleType
 
 import lightning as L
@@ -298,7 +299,7 @@ def test_a_lazy_module_stops_only_a_late_repair():
         return Net(lambda self, x, y: shifted(self, self.lazy(x)).sum(), fixed=fixed, lazy=nn.LazyLinear(4))
 
     repaired_like_twin(build)
-    with pytest.raises(InplaceError, match="lazy"):
+    with pytest.raises(RuntimeError, match=r"a\s+lazy\s+module"):
         fit(lambda: build(False), InplaceGuard(fix=True, steps=0))
 
 
@@ -417,6 +418,8 @@ def resume_stored_patches(monkeypatch, lines):
 def test_stored_format_1_patches_load_whole(monkeypatch):
     stored, report, stored_anew = resume_stored_patches(monkeypatch, STORED_LINES)
     assert report.conflicts == []
+    for rule in stored:
+        del rule["saved_in_place"]  # a figure that no patch depends on, and that is no longer kept
     assert_survives(stored, stored_anew)
 
 

@@ -29,11 +29,12 @@ def arrays(rows):
 
 
 def train(fixed, data, *callbacks, **options):
-    """The arrays reach the step as they are, since the default collation leaves the values of a `Raw` alone."""
     return fit(lambda: Untouched(rescaling, fixed=fixed), *callbacks, data=[Raw(x) for x in data], **options)
 
 
 class Raw:
+    """A batch that the DataLoader does not convert, so that an array reaches the step as it is."""
+
     def __init__(self, x):
         self.x = x
 

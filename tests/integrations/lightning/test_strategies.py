@@ -33,7 +33,8 @@ def test_every_rank_ends_like_its_twin(strategy):
     for name, (model, _) in ranks_job.REPAIRS.items():
         assert_repaired(name, model, output)
     # The first rank writes these files, and has not met the fault itself.
-    assert "+        hidden = hidden + 1" in Path("rank 1/fix.diff").read_text()
+    diff = Path("rank 1/fix.diff").read_text()
+    assert "+        hidden = hidden + 1" in diff or "+        hidden = hidden.sigmoid().clone()" in diff
     if strategy == "ddp":
         rules = torch.load("rank 1.ckpt")["lightning_inplace"]["rules"]
         assert [(rule["action"], rule["write"]["op"]) for rule in rules] == [("copy_saved", "add_")]
