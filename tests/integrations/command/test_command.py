@@ -246,7 +246,7 @@ def test_an_error_that_the_script_turns_into_an_exit_is_still_explained():
     assert "--steps 1 would track it" in result.stderr
 
 
-def test_ending_the_window_in_the_middle_of_a_graph_hides_no_error():
+def test_the_window_does_not_end_in_the_middle_of_a_graph():
     write(
         "train.py",
         """
@@ -261,8 +261,9 @@ def test_ending_the_window_in_the_middle_of_a_graph_hides_no_error():
     )
     result = run(*COMMAND, "--steps", "1", "train.py")
     assert result.returncode == 1
-    assert "--steps 2 would track it" in result.stderr
-    assert Report.load("inplace").status == "failed"
+    assert "InplaceError" in result.stderr
+    report = Report.load("inplace")
+    assert (report.status, [conflict.kind for conflict in report.conflicts]) == ("failed", ["optimizer_step"])
 
 
 def test_a_script_may_have_a_tracker_of_its_own():
