@@ -34,6 +34,11 @@ def top_hooks() -> Hooks | None:
     return _top_hooks(False)  # type: ignore[no-any-return]
 
 
+def is_checkpoints(hooks: Hooks) -> bool:
+    """True for the hooks of non-reentrant checkpointing, in its forward pass and in its recomputation."""
+    return getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint"
+
+
 def is_tracing() -> bool:
     """True while `jit.trace`, `torch.export` or an ONNX export records this thread. They would record our work too."""
     if _C._is_tracing():

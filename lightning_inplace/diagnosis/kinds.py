@@ -45,6 +45,8 @@ def spelling_of(write: Write) -> Kind:
 
 
 def is_patchable(fault: Fault) -> bool:
+    if fault.obstacle:
+        return False
     if fault.save is None:
         return bool(fault.refusal) and any(write.by_argument or write.by_module_flag for write in fault.writes)
     if fault.from_earlier_update or fault.save.is_read_again or fault.save.storage.owner is Owner.PARAMETER:

@@ -81,7 +81,8 @@ class Loop(LoopEvents):
         elif self.run.is_tracking and place == next(iter(self._visits), None) and not self.run.ledger.has_live_saves():
             # In a loop that never calls backward, a batch has ended once its graph is gone.
             self._next_batch(self._serial_at_milestone)
-        self._visits[place] = self._milestones
+        if self.run.is_intercepting:  # or no later call would be heard of, and the batch would never end
+            self._visits[place] = self._milestones
 
     def backward_ended(self) -> None:
         self._backward_passes += 1

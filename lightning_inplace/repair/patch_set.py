@@ -63,6 +63,9 @@ class PatchSet:
             rule for rule in intercepted if (rule.write.module, rule.write.op) == (switch.write.module, switch.write.op)
         ]
 
+    def writes_with(self, op: str) -> bool:
+        return op in self._by_write_op
+
     def writing_at(self, place: Place) -> list[Rule]:
         return [rule for rule in self._by_write_op.get(place.op, ()) if rule.write.matches(place)]
 

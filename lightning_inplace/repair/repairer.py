@@ -10,8 +10,11 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from lightning_inplace._torch.devices import is_capturing, keep_torch_generators
+from lightning_inplace._torch.graph import node_number, running_node
+from lightning_inplace._torch.state import is_checkpoints, top_hooks
 from lightning_inplace._torch.tensors import (
     Geometry,
     base_of,
@@ -30,12 +33,20 @@ from lightning_inplace.repair.copying import copies_of, copy_of
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.rules import CHECKPOINT_OPS, EVERY_SLOT, Rule
 from lightning_inplace.report import Action
-from lightning_inplace.tracking.faults import is_part_of_storage, take_checksum
+from lightning_inplace.source.branches import later_branch_reading
+from lightning_inplace.tracking.checksums import has_changed
+from lightning_inplace.tracking.faults import is_part_of_storage, take_checksum, unchecked_read_fault
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Intervention, Retry
 from lightning_inplace.tracking.operations import Operation
-from lightning_inplace.tracking.records import Backup, Cost, Fault, Owner, Save, Storage
+from lightning_inplace.tracking.records import Backup, Cost, Fault, Overwrite, Owner, Save, Storage
 
+_CHANGED_UNCOUNTED = "a write that moves no version, through .data or NumPy, had changed the tensor already"
+_READ_UNCHECKED = (
+    "checkpointed code or a custom Function also reads this tensor in backward without having saved it, so no copy can "
+    "reach it. Write out of place, or pass the tensor to checkpoint as a positional argument"
+)
+_READ_ON_A_BRANCH = "line {} may read the tensor afterwards, so running the write out of place could change the model"
 _READ_AFTERWARDS = "other code reads the tensor afterwards, so inplace=False could change the model"
 
 
@@ -102,18 +113,23 @@ class Repairer(Intervention):
             and (operation.targets or has_saves)
         ):
             self._batch.before_write(tensor)
-        if not has_saves or storage.owner is Owner.PARAMETER:
+        if storage.owner is Owner.PARAMETER or not (has_saves or self._patches.writes_with(operation.op.name)):
             return
-        rules = self._patches.writing_at(operation.place)
-        if not (rules or self._searches) or operation.place.in_sharding or operation.place.in_optimizer:
+        place, rules = operation.place, self._patches.writing_at(operation.place)
+        if not (rules or (self._searches and has_saves)) or place.in_sharding or place.in_optimizer:
             return
+        if operation.targets and not operation.in_backward:
+            storage.overwrite = Overwrite(place, is_relied_on=bool(rules))
         due = []
         for save in storage.live_saves():
             if save.first_write is not None and save.first_write.counted:  # so were all older saves
                 break
             if save.backup is None and not save.is_stale() and self._wants(save, rules):
                 due.append(save)
-        operation.backed_up += self._back_up(due, storage)
+        # What checkpointed code saves is normally made anew in backward. Not so what this write, outside it, can reach.
+        hooks = top_hooks()
+        is_outside_checkpoint = hooks is None or not is_checkpoints(hooks)
+        operation.backed_up += self._back_up(due, storage, with_recomputed=bool(rules) and is_outside_checkpoint)
 
     def after_save(self, operation: Operation, save: Save) -> None:
         if save.storage.owner is Owner.PARAMETER:
@@ -150,7 +166,15 @@ class Repairer(Intervention):
         fault = describe()
         if not is_patchable(fault) or not (self._searches or self._is_patched(fault, save)):
             return None
-        tensor = backup.read()
+        tensor, overwrite = backup.read(), save.storage.overwrite
+        if overwrite is not None and overwrite.was_read_unchecked:
+            save.obstacle = _READ_UNCHECKED
+        elif tensor is not None and _changed_before_backup(save, tensor):
+            save.obstacle = _CHANGED_UNCOUNTED
+        if save.obstacle:
+            return None
+        if overwrite is not None:
+            overwrite.is_relied_on = True
         if tensor is not None and self._searches and not backup.was_used:
             backup.was_used = True
             self._on_repair(Repair(fault, backup.cost))
@@ -170,7 +194,7 @@ class Repairer(Intervention):
         return partial(self._retry, operation, keep_torch_generators(target.device) if draws else [])
 
     def check_operation(self, operation: Operation, result: object) -> Fault | None:
-        if operation.in_backward or not torch.is_grad_enabled():
+        if not (self._unwritten and torch.is_grad_enabled()):
             return None
         returned = {self._ledger.find(tensor) for tensor in tensors_in(result)}
         for tensor in operation.tensors:
@@ -193,7 +217,49 @@ class Repairer(Intervention):
         self._originals, self._results = {}, {}
         # Each forward pass reads a leaf anew, so a read after this one is no sign that the write was needed.
         self._unwritten = {storage: kept for storage, kept in self._unwritten.items() if not kept[0].is_leaf}
+        self.is_checking_operations = True
+
+    def after_backward(self) -> None:
         self.is_checking_operations = bool(self._unwritten)
+
+    def check_read_in_backward(self, operation: Operation) -> Fault | None:
+        """Checkpointed code and a custom Function's backward can read a tensor that they never saved.
+
+        If that tensor was overwritten after their forward pass, they must not read it as it is now.
+        """
+        node = running_node()
+        if node is None or not (torch.is_grad_enabled() or isinstance(node, BackwardCFunction)):
+            return None
+        for tensor in operation.tensors:
+            storage = self._ledger.find(tensor)
+            if storage is None or (overwrite := storage.overwrite) is None:
+                continue
+            if any(tensor is target for target in operation.targets):  # the code puts its own values back
+                storage.overwrite = None
+            elif node_number(node) < overwrite.place.first_node and not _has_intact_save(storage, node_number(node)):
+                if self._read_backup_instead(operation, tensor, storage, node_number(node)):
+                    continue
+                overwrite.was_read_unchecked = True
+                if overwrite.is_relied_on:
+                    return unchecked_read_fault(operation, tensor, storage, _READ_UNCHECKED)
+        return None
+
+    def _read_backup_instead(self, operation: Operation, tensor: Tensor, storage: Storage, node: int) -> bool:
+        """Keeps a patch in force when checkpointing begins to recompute the line that it protects."""
+        hooks = top_hooks()
+        # Only this form of checkpointing throws away the graph that it builds, so no gradient would go to the copy.
+        if hooks is None or not is_checkpoints(hooks) or not is_dense(tensor):
+            return False
+        for save in storage.live_saves():
+            write = save.first_write
+            if save.backup is None or write is None or not save.place.first_node <= node < write.place.first_node:
+                continue
+            is_same_view = (save.geometry, save.dtype) == (geometry_of(tensor), tensor.dtype)
+            is_patched = any(rule.covers(save) for rule in self._patches.writing_at(write.place))
+            if is_same_view and is_patched and (values := save.backup.read()) is not None:
+                operation.replace_argument(tensor, values.detach().requires_grad_(tensor.requires_grad))
+                return True
+        return False
 
     def _wants(self, save: Save, rules: list[Rule]) -> bool:
         if save.is_unused:
@@ -206,12 +272,12 @@ class Repairer(Intervention):
         rules = [rule for write in fault.writes[:1] for rule in self._patches.writing_at(write.place)]
         return any(rule.covers(save) for rule in (*rules, *self._patches.copied_at_once))
 
-    def _back_up(self, saves: list[Save], storage: Storage) -> tuple[Save, ...]:
+    def _back_up(self, saves: list[Save], storage: Storage, with_recomputed: bool = False) -> tuple[Save, ...]:
         originals: dict[Save, Tensor] = {}
         for save in saves:
             if save.geometry is not None:  # with no version check, only the values can show a change
                 take_checksum(save)
-            if not save.is_recomputed and (values := save.values()) is not None:
+            if (with_recomputed or not save.is_recomputed) and (values := save.values()) is not None:
                 originals[save] = values
         cost = Cost(0)
         for save, values in list(originals.items()):
@@ -242,6 +308,9 @@ class Repairer(Intervention):
     def _retry(self, operation: Operation, restorers: list[Callable[[], object]], fault: Fault) -> bool:
         if not is_patchable(fault) or fault.writes[0].place is not operation.place:
             return False
+        if self._searches and (line := later_branch_reading(operation.place.innermost)) is not None:
+            operation.obstacle = _READ_ON_A_BRANCH.format(line)
+            return False
         for restore in restorers:
             restore()
         target = operation.targets[0]
@@ -260,6 +329,25 @@ class Repairer(Intervention):
 
     def _is_kept(self, storage: Storage) -> bool:
         return any(save.held() is not None and not save.is_stale() for save in storage.live_saves())
+
+
+def _has_intact_save(storage: Storage, node: int) -> bool:
+    """Whether this node saved the tensor after the write, as a custom Function does that works in place."""
+    return any(
+        save.place.first_node <= node < save.place.end_node
+        and not save.is_stale()
+        and not save.backup
+        and not save.is_recomputed
+        for save in storage.live_saves()
+    )
+
+
+def _changed_before_backup(save: Save, backup: Tensor) -> bool:
+    """Whether a write that moves no version, such as one through `.data`, came before the one that was backed up."""
+    first = save.first_write
+    if save.storage.exposure is None and (first is None or first.counted):
+        return False
+    return save.checksum is None or bool(has_changed(save.checksum, backup))
 
 
 def _reads(tensor: Tensor, unwritten: _Unwritten, storage: Storage) -> bool:

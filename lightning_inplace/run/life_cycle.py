@@ -110,6 +110,10 @@ class Run:
             return self._reporting.complete()
 
     @property
+    def is_intercepting(self) -> bool:
+        return self._interception is not None
+
+    @property
     def is_between_calls(self) -> bool:
         """True unless a module or a backward pass is running."""
         return self._interception is None or self._interception.state.call.parent is None
@@ -268,6 +272,7 @@ class Run:
             self._intervention.before_backward()
 
     def backward_ended(self, accumulated: bool, completed: bool) -> None:
+        self._intervention.after_backward()
         if accumulated:
             self._loop.backward_ended()
         with without_function_modes():
@@ -427,8 +432,6 @@ class Run:
             notes = notes if any(note.startswith("not repaired") for note in notes) else [*failure.notes, *notes]
         elif isinstance(fault, InplaceError):  # from a guard or a tracker inside this one
             self._reporting.record(fault.conflicts)
-        else:
-            self.add_note(str(fault))
         self._reporting.add_notes(notes)
         return notes
 

@@ -26,6 +26,7 @@ class Ownership:
 
     def __init__(self, program: Program) -> None:
         self._program = program
+        self._readers: dict[tuple[CodeType, int], bool] = {}
         self._verdicts: dict[tuple[ast.expr, int | None], bool] = {}
 
     def is_private(self, expression: ast.expr, index: int | None = None) -> bool:
@@ -35,6 +36,8 @@ class Ownership:
             self._verdicts[key] = False  # a proof may not rest on itself
             if isinstance(expression, ast.Name):
                 verdict = index is None and self._is_last_use(expression)
+            elif isinstance(expression, (ast.Attribute, ast.Subscript)) and self._is_library_output(expression):
+                verdict = index is None
             elif isinstance(expression, ast.Attribute):
                 verdict = index is None and expression.attr in _VIEWS and self.is_private(expression.value)
             else:
@@ -63,6 +66,30 @@ class Ownership:
         if not (previous and is_next_round and self._program.node_of(previous.place) is node):
             return False
         return self._loop_only_hands_on(node) and self._hands_on_private(previous)
+
+    def _is_library_output(self, item: ast.Attribute | ast.Subscript) -> bool:
+        """True for `self.bert(ids).pooler_output`, and for `outputs[1]` if no other line can take that item."""
+        program, whole = self._program, item.value
+        if isinstance(item, ast.Subscript) and not isinstance(item.slice, ast.Constant):
+            return False
+        if isinstance(whole, ast.Name) and self._is_local(whole.id, program.statement_of(item)):
+            uses = [each for each in mentions(whole.id, self._scope_of(item)) if each is not whole]
+            bindings = [program.parents[each] for each in uses if isinstance(each.ctx, ast.Store)]
+            others = [program.parents[each] for each in uses if isinstance(each.ctx, ast.Load)]
+            if len(bindings) != 1 or not isinstance(bindings[0], ast.Assign) or len(bindings[0].targets) != 1:
+                return False
+            if program.parents[bindings[0]] is not program.parents[program.statement_of(item)]:  # a loop may repeat it
+                return False
+            if not all(_takes_another_item(other, item) for other in others):
+                return False
+            whole = bindings[0].value
+        runs = program.runs_at(whole)
+        return bool(runs) and all(self._returns_fresh_items(run) for run in runs)
+
+    def _returns_fresh_items(self, run: Execution) -> bool:
+        origins = [self._program.origin(each) for each in storages_in(run.result)]
+        are_fresh = len(set(origins)) == len(origins) and all(each.born >= run.place.serial for each in origins)
+        return run.is_sealed and isinstance(run.result, list) and are_fresh
 
     def _hands_on_private(self, call: Execution) -> bool:
         """Once this call of a module had returned, only its result reached that storage."""
@@ -112,11 +139,29 @@ class Ownership:
 
     def _is_last_use(self, use: ast.Name) -> bool:
         statement = self._program.statement_of(use)
-        if isinstance(statement, ast.Return) or _bound_at(use.id, statement) == (True, None):
-            reads = [each for each in mentions(use.id, statement) if isinstance(each.ctx, ast.Load)]
-            repeats = any(isinstance(each, _REPEATS) for each in self._program.ancestors(use))
-            return reads == [use] and not repeats and self._is_sole_before(use.id, statement)
-        return False
+        is_replaced = isinstance(statement, ast.Return) or _bound_at(use.id, statement) == (True, None)
+        if not (is_replaced or self._is_never_read_again(use.id, statement)):
+            return False
+        reads = [each for each in mentions(use.id, statement) if isinstance(each.ctx, ast.Load)]
+        repeats = any(isinstance(each, _REPEATS) for each in self._program.ancestors(use))
+        return reads == [use] and not repeats and self._is_sole_before(use.id, statement)
+
+    def _is_never_read_again(self, name: str, statement: ast.stmt) -> bool:
+        scope, end = self._scope_of(statement), statement.end_lineno or 0
+        if not isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr)) or not isinstance(scope, ast.FunctionDef):
+            return False
+        if any(
+            each.lineno > end or (each.lineno == end and each not in mentions(name, statement))
+            for each in mentions(name, scope)
+        ):
+            return False
+        # A loop comes back to its earlier lines, unless it gives the name a new value before them.
+        loops = [each for each in self._program.ancestors(statement) if isinstance(each, (ast.For, ast.While))]
+        if not loops:
+            return True
+        first = next((each for each in loops[0].body if mentions(name, each)), statement)
+        is_fresh = _bound_at(name, first)[0] and all(isinstance(each.ctx, ast.Store) for each in mentions(name, first))
+        return is_fresh and len(mentions(name, loops[-1])) == sum(len(mentions(name, each)) for each in loops[0].body)
 
     def _is_sole_before(self, name: str, statement: ast.stmt) -> bool:
         """Walks back from the statement to an assignment that every path passes."""
@@ -163,6 +208,30 @@ class Ownership:
             for each in mentions(name, tree)
         )
 
+    def _is_only_read_by(self, run: Execution, call: ast.AST, argument: ast.expr) -> bool:
+        """True if the `forward` of the module that is called keeps no alias of this argument."""
+        if run.forward is None or argument not in getattr(call, "args", ()):
+            return False
+        index = 1 + call.args.index(argument)  # type: ignore[attr-defined]
+        key = run.forward, index
+        if key not in self._readers:
+            self._readers[key] = False  # a proof may not rest on itself
+            function = self._program.file(run.forward.co_filename).function_of(run.forward)
+            if function is not None and index < run.forward.co_argcount:
+                self._readers[key] = self._only_reads(function, run.forward.co_varnames[index])
+        return self._readers[key]
+
+    def _only_reads(self, function: ast.FunctionDef, name: str) -> bool:
+        if not self._is_local(name, function.body[0]):
+            return False
+        for statement in function.body:
+            uses = (use for use in mentions(name, statement) if isinstance(use.ctx, ast.Load))
+            if not all(map(self._leaves_no_alias, uses)):
+                return False
+            if _bound_at(name, statement)[0]:  # from here on, the name stands for something else
+                break
+        return True
+
     def _leaves_no_alias(self, value: ast.expr) -> bool:
         program = self._program
         user = program.parents[value]
@@ -184,11 +253,22 @@ class Ownership:
         for run in runs:
             given = program.operands(user, run).get(value)
             returned = [program.origin(each) for each in storages_in(run.result)]
-            if given is None or not returned or program.origin(given) in run.exposed:
+            if given is None or not returned:
+                return False
+            if program.origin(given) in run.exposed and not self._is_only_read_by(run, user, value):
                 return False
             if program.origin(given) in returned and not (isinstance(user, ast.expr) and self._leaves_no_alias(user)):
                 return False
         return bool(runs)
+
+
+def _takes_another_item(use: ast.AST, item: ast.Attribute | ast.Subscript) -> bool:
+    if isinstance(use, ast.Attribute) and isinstance(item, ast.Attribute):
+        return use.attr not in (item.attr, "values", "items", "to_tuple", "get")
+    if isinstance(use, ast.Subscript) and isinstance(item, ast.Subscript):
+        keys = [each.slice.value for each in (use, item) if isinstance(each.slice, ast.Constant)]
+        return len(keys) == 2 and type(keys[0]) is type(keys[1]) and keys[0] != keys[1]
+    return False
 
 
 def _has_own_variable(scope: ast.AST, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Notes what each line of the user's code did in a batch. It keeps no tensor and no frame."""
 
 import inspect
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from types import CodeType
@@ -12,7 +13,7 @@ from torch import Tensor
 from lightning_inplace._torch.modules import has_forward_hooks, is_compiled
 from lightning_inplace._torch.state import any_autocast_is_on
 from lightning_inplace._torch.tensors import has_history, is_dense, tensors_in
-from lightning_inplace.origins import is_plumbing
+from lightning_inplace.origins import is_plumbing, is_users
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
 from lightning_inplace.tracking.observer import Observer
@@ -50,6 +51,7 @@ class Execution:
     # For a module.
     forward: CodeType | None = None  # its code, if that is not torch's own and is all that the call runs
     has_hooks: bool = False
+    is_sealed: bool = False  # it is a library's, and when it returned, none of its modules held on to its results
     is_sequential: bool = False
     parent: "Execution | None" = None  # the module call that this one was made in
     previous: "Execution | None" = None  # the module call before it, in the same parent
@@ -116,6 +118,7 @@ class Tracer(Observer):
             self._last_child[call.parent] = run
             if result is not None:
                 run.result, run.last_serial = self._outline(result), self._ledger.serial
+                run.is_sealed = self._is_sealed(call, run)
 
     def starting(self, operation: Operation) -> None:
         between = _plumbing_below(operation.place.instructions) if self._is_worth_tracing() else None
@@ -190,6 +193,21 @@ class Tracer(Observer):
             origins = [self._origin(tensor) for tensor in tensors_in(value)]
             for run in list(self._open.values()):
                 run.exposed.update(origins)
+
+    def _is_sealed(self, call: Call, run: Execution) -> bool:
+        """A library's source is too indirect to follow, so for its models the attributes and hooks are looked at."""
+        module = self._names.module(call.module.name)
+        if module is None or run.between is None or not is_users(run.place.innermost[0].co_filename):
+            return False
+        file = getattr(sys.modules.get(type(module).__module__), "__file__", None)
+        if file is None or is_plumbing(file) or is_users(file):
+            return False
+        results = set(storages_in(run.result))
+        for each in module.modules():
+            held = tensors_in(list(vars(each).values()), depth=3)
+            if has_forward_hooks(each) or any(self._ledger.find(tensor) in results for tensor in held):
+                return False
+        return True
 
     def _bare_forward(self, call: Call) -> CodeType | None:
         """The code of the module's `forward`, if a call of the module runs nothing else."""

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_inplace._torch.tensors import base_of, storage_bytes, version_of, viewed_bytes
+from torch import Tensor
+
+from lightning_inplace._torch.tensors import base_of, shape_of, storage_bytes, version_of, viewed_bytes
+from lightning_inplace.errors import version_message
 from lightning_inplace.tracking.checksums import checksum, has_changed
 from lightning_inplace.tracking.ledger import Ledger, describe_write
 from lightning_inplace.tracking.operations import Operation
@@ -91,7 +94,17 @@ def refused_fault(ledger: Ledger, operation: Operation, message: str) -> Fault:
         writes = [storage.last_write for storage in storages if storage and storage.last_write][:1]
     else:
         writes = [describe_write(operation, tensor) for tensor in (operation.targets or operation.tensors)[:1]]
-    return Fault(None, writes, operation.place, refusal=message)
+    return Fault(None, writes, operation.place, refusal=message, obstacle=operation.obstacle)
+
+
+def unchecked_read_fault(operation: Operation, tensor: Tensor, storage: Storage, obstacle: str) -> Fault:
+    """For an operation in backward that reads an overwritten tensor directly. It stands where a save would."""
+    writes = [storage.last_write] if storage.last_write else []
+    save = Save(storage, operation.place, version_of(tensor) - 1, operation.serial, slot=0)
+    save.shape, save.dtype, save.is_read_again = shape_of(tensor), tensor.dtype, True
+    fault = Fault(save, writes, operation.place, current_version=version_of(tensor), obstacle=obstacle)
+    fault.refusal = version_message(tensor.type(), save.shape, fault.current_version, save.version)
+    return fault
 
 
 def _fault_of(ledger: Ledger, save: Save, node: Any, backward: BackwardPass | None) -> Fault:
@@ -102,6 +115,7 @@ def _fault_of(ledger: Ledger, save: Save, node: Any, backward: BackwardPass | No
         save.without_tensors(),
         save.later_writes(),
         nearest=save.storage.exposure or save.place,
+        obstacle=save.obstacle,
         had_backup=save.backup is not None,
         from_earlier_batch=save.serial <= ledger.batch_start,
         from_earlier_update=_is_from_earlier_update(ledger, save, node, backward),

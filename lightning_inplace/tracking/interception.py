@@ -58,8 +58,7 @@ class Coverage:
     holds_compiled_saves: bool = False
 
     def includes(self, call: Call) -> bool:
-        # Checkpointing may run patched code again in backward, outside the module that it belongs to.
-        if self.scopes is None or call.scope in self.scopes or call.scope == BACKWARD_SCOPE:
+        if self.scopes is None or call.scope in self.scopes:
             return True
         return not call.module.was_tracked and call.module.cls in self.classes
 
@@ -125,7 +124,8 @@ class Interception(TorchFunctionMode):
                 return original(*args, **kwargs)
             state.call = call
             self._observers.announce(self._observers.entering, call, inputs)
-            is_in_scope = self.coverage.includes(call)
+            # All that backward calls is seen: checkpointing may run patched code again, or read what that overwrote.
+            is_in_scope = bool(state.passes) or self.coverage.includes(call)
             if is_in_scope == state.is_in_scope:
                 result = original(*args, **kwargs)
             else:
@@ -147,7 +147,7 @@ class Interception(TorchFunctionMode):
     def call_opaque(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs, op: Op) -> Any:
         self.met_checkpoint |= op is CHECKPOINT
         # A checkpoint's inputs stand in for the saves inside it, some of which may be patched.
-        if not (op is CHECKPOINT or self.coverage.includes(state.call)):
+        if not (op is CHECKPOINT or state.passes or self.coverage.includes(state.call)):
             return original(*args, **kwargs)
         return self.coverage.recorder.run(state, op, original, args, kwargs, sys._getframe())
 

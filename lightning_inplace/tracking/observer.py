@@ -116,7 +116,7 @@ class Intervention:
     An intervention fails closed: if one of its methods raises, the run meets the error that it would have met anyway.
     """
 
-    # Whether `check_operation` needs to be called at present.
+    # Whether the two `check_` methods need to be called at present.
     is_checking_operations = False
 
     def before_write(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
@@ -142,8 +142,15 @@ class Intervention:
         return None
 
     def check_operation(self, operation: Operation, result: object) -> Fault | None:
-        """The refused write whose repair this operation shows to be unsafe, if there is one."""
+        """The fault whose repair this finished operation shows to be unsafe, if there is one."""
+        return None
+
+    def check_read_in_backward(self, operation: Operation) -> Fault | None:
+        """The same for an operation that is about to run inside a backward pass. It may change the arguments."""
         return None
 
     def before_backward(self) -> None:
         """An outermost backward pass begins."""
+
+    def after_backward(self) -> None:
+        """That pass has ended."""

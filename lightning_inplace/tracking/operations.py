@@ -64,8 +64,8 @@ class Operation:
     """One call of a torch function. It holds tensors and a frame, so nothing may keep it past the call."""
 
     __slots__ = (
-        "_place", "args", "backed_up", "call", "first_node", "frame", "in_backward", "kwargs", "op", "saves", "serial",
-        "statistics", "targets", "tensors", "versions",
+        "_place", "args", "backed_up", "call", "first_node", "frame", "in_backward", "kwargs", "obstacle", "op",
+        "saves", "serial", "statistics", "targets", "tensors", "versions",
     )  # fmt: skip
 
     def __init__(
@@ -83,6 +83,7 @@ class Operation:
         self._place: Place | None = None
         self.saves: list[Save] = []
         self.backed_up: tuple[Save, ...] = ()  # the saves that were copied in case this call writes to them
+        self.obstacle = ""  # why it was not run again after PyTorch refused it
         tensors: list[Tensor] = []
         self.tensors = tensors
         for value in (*args, *kwargs.values()) if kwargs else args:
@@ -112,6 +113,16 @@ class Operation:
             if argument is tensor:
                 return self.versions[index]
         return None
+
+    def replace_argument(self, old: Tensor, new: Tensor) -> None:
+        def replaced(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(replaced, value))
+            return new if value is old else value
+
+        self.args, self.kwargs = replaced(self.args), {name: replaced(value) for name, value in self.kwargs.items()}
+        self.tensors = replaced(self.tensors)
+        self.versions = self.read_versions()
 
     def _predicted_targets(self) -> list[Tensor]:
         if self.op.writes or self.kwargs.get("inplace"):

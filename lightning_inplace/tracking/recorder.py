@@ -101,6 +101,10 @@ class Recorder:
             operation = None
         if operation is None:
             return function(*args, **kwargs)
+        if operation.in_backward and self._intervention.is_checking_operations:
+            with without_function_modes():
+                self._fail_if_unsafe(self._intervention.check_read_in_backward, operation)
+            args, kwargs = operation.args, operation.kwargs
         can_save = (is_grad_enabled() or op.opaque) and hooks_are_allowed()
         top = top_hooks() if can_save else None
         hook = None
@@ -128,8 +132,8 @@ class Recorder:
         began = perf_counter()
         with without_function_modes():
             self._conclude(operation, result, before, adopt=can_save and hook is None)
-            if self._intervention.is_checking_operations:
-                self._check_earlier_repairs(operation, result)
+            if self._intervention.is_checking_operations and not operation.in_backward:
+                self._fail_if_unsafe(self._intervention.check_operation, operation, result)
         observers.overhead += perf_counter() - began
         return result
 
@@ -167,16 +171,16 @@ class Recorder:
                 raise
         return function(*operation.args, **operation.kwargs)
 
-    def _check_earlier_repairs(self, operation: Operation, result: object) -> None:
+    def _fail_if_unsafe(self, check: Callable[..., Fault | None], *details: object) -> None:
         try:
-            fault = self._intervention.check_operation(operation, result)
+            fault = check(*details)
         except Exception as error:
             self._gaps.internal_error("check that a repair is safe")
-            raise RuntimeError(
-                "lightning-inplace ran a refused in-place call out of place, but could not check that this is safe"
-            ) from error
+            raise RuntimeError("lightning-inplace could not check that its repair of this step is safe") from error
         if fault is not None:
-            raise self._explain([fault], fault.refusal) if self._explain else RuntimeError(fault.refusal)
+            if self._explain is not None:
+                raise self._explain([fault], fault.refusal)
+            raise RuntimeError(f"{fault.refusal}\n\nlightning-inplace: not repaired: {fault.obstacle}.")
 
     def _explained(self, state: ThreadState, operation: Operation, error: RuntimeError) -> Exception | None:
         """The error to raise in place of one that an operation or a backward pass raised."""

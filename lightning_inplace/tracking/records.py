@@ -72,10 +72,20 @@ class Storage(weakref.ref[Any]):
     last_write: "Write | None" = None
     exposure: Place | None = None  # where it was handed to code that writes unseen, such as NumPy
     has_data_alias = False
+    overwrite: "Overwrite | None" = None
 
     def live_saves(self) -> Iterator["Save"]:
         """Newest first."""
         return iter(()) if self.saves is None else self.saves.newest_first()
+
+
+@dataclass
+class Overwrite:
+    """The latest write to a storage that backups stand in for. Code that reads the storage directly gets none."""
+
+    place: Place
+    is_relied_on: bool  # a patch covers the write, or one of its backups has been used
+    was_read_unchecked: bool = False
 
 
 @dataclass
@@ -121,6 +131,7 @@ class Save:
     is_recomputed = False  # checkpointing drops it, and runs the operation again in backward
     is_read_again = False  # that second run read the original, so a copy of the save would not help
     in_backward = False
+    obstacle = ""  # why its backup may not be used
     shape: tuple[int, ...] = ()
     dtype: dtype
 

@@ -7,14 +7,12 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from lightning_inplace._torch.graph import hook_save, peeked, plain_saves_of, running_node
-from lightning_inplace._torch.state import Hooks, handed_value, without_function_modes
+from lightning_inplace._torch.state import Hooks, handed_value, is_checkpoints, without_function_modes
 from lightning_inplace._torch.tensors import geometry_of, has_history, is_dense, tensors_in, version_of
 from lightning_inplace.errors import version_message
 from lightning_inplace.gaps import Gaps
-from lightning_inplace.tracking.checksums import has_changed
 from lightning_inplace.tracking.faults import overwritten_fault, silent_fault, take_checksums, values_have_changed
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Intervention, Observers
@@ -73,7 +71,7 @@ class SaveHooks:
                     self._announce(operation, save, tensor, tensor)
                     self._observers.overhead += perf_counter() - began
                     return save
-                if save.in_backward and _is_checkpoints(users_hooks):
+                if save.in_backward and is_checkpoints(users_hooks):
                     tensor = self._intervention.stand_in(save, tensor)
         except Exception:
             self._gaps.internal_error("record a saved tensor")
@@ -139,7 +137,7 @@ class SaveHooks:
         was_copied = kept and all(self._ledger.find(each) is not save.storage for each in kept)
         if is_dense(tensor) and not was_copied:
             save.geometry = geometry_of(tensor)
-        save.is_recomputed = not kept and _is_checkpoints(users_hooks)
+        save.is_recomputed = not kept and is_checkpoints(users_hooks)
         if save.in_backward and isinstance(packed, Tensor):
             key = id(packed)
             self._recomputed[key] = weakref.ref(packed, partial(self._recomputed.pop, key)), save
@@ -158,13 +156,6 @@ class SaveHooks:
             if backward is not None:
                 backward.failed_save = save
             raise RuntimeError(_failed_check(save))
-        uncounted = [write for write in save.later_writes()[:1] if not write.counted]
-        if self._check_silent and save.checksum is not None and (uncounted or save.storage.exposure):
-            with self._gaps.guarding("compare a saved tensor's values"):
-                if has_changed(save.checksum, backup):  # an unchecked write came before the backup
-                    fault = self._silent_fault(save)
-                    fault.writes = uncounted
-                    self._notice(fault)
         return backup
 
     def _substitute(self, save: Save, describe: Callable[[], Fault]) -> Tensor | None:
@@ -199,10 +190,6 @@ class SaveHooks:
                     return backup
                 self._notice(fault)
         return tensor
-
-
-def _is_checkpoints(hooks: Hooks) -> bool:
-    return getattr(hooks[1], "__module__", None) == checkpoint.__module__
 
 
 def _running_pass() -> BackwardPass | None:

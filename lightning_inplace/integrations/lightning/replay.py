@@ -14,7 +14,7 @@ from lightning_inplace.integrations.lightning.step import Attempt, Step
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.output.notices import say
 from lightning_inplace.repair.batch import BATCH
-from lightning_inplace.repair.replay.snapshot import Snapshot
+from lightning_inplace.repair.replay.snapshot import LAZY_MODULE, Snapshot
 from lightning_inplace.repair.rules import Rule
 from lightning_inplace.report import Action, Kind
 from lightning_inplace.run.life_cycle import Run
@@ -147,6 +147,8 @@ class Replay:
             self._check_replayable()
             if self._before is not None and BATCH in self._before.lost():
                 raise _Refusal("the step changed a batch too large to copy")
+            if self._before is not None and LAZY_MODULE in self._before.lost():
+                raise _Refusal(f"the step initialised {LAZY_MODULE}")
             self._restore(failed, exactly=False)
             with strategies.alone(self._trainer) if self._has_peers else nullcontext():
                 replay = self._attempt(as_replay=True, searches=False)

@@ -13,6 +13,7 @@ from lightning_inplace.source.other_types import other_types
 from lightning_inplace.source.ownership import Ownership
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import Unprovable
+from lightning_inplace.source.syntax import nodes_around
 from lightning_inplace.source.trace import Execution, storages_in
 from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import Storage, Write
@@ -100,7 +101,7 @@ class Overwrites:
 
     def _clone_operands(self, hazard: Hazard) -> list[Edit]:
         program, node = self._program, self._saver(hazard)
-        if node is None or hazard.run is None:
+        if node is None or hazard.run is None or self._may_be_recomputed(hazard):
             return []
         operands = program.carriers(node, hazard.run, hazard.storage) or []
         given = set()
@@ -119,6 +120,15 @@ class Overwrites:
             if any(program.happens_within(write.place, node) for write in writes):
                 return []
         return [self._clone_of(operand, node) for operand in operands]
+
+    def _may_be_recomputed(self, hazard: Hazard) -> bool:
+        """True if the writing function can checkpoint the saving code. A clone in there would be made again, too late."""
+        write = hazard.writes[0].place
+        if write.innermost[0] is hazard.place.innermost[0]:
+            return False
+        function = next((node for node in nodes_around(write.innermost) if isinstance(node, ast.FunctionDef)), None)
+        calls = (node for node in ast.walk(function) if isinstance(node, ast.Call)) if function else ()
+        return any(ast.unparse(call.func).endswith(("checkpoint", "checkpoint_sequential")) for call in calls)
 
     def _clone_of(self, operand: ast.expr, saver: ast.expr) -> Edit:
         """Other steps may pass None or a number, which has no `clone`. A call's first operand is always a tensor."""

@@ -41,6 +41,7 @@ _ATTRIBUTE = "a large tensor attribute"
 _WITH_GRAPH = "a tensor that came with the graph of an earlier step"
 _PARAMETER = "a parameter"
 _ARRAY = "a large NumPy array"
+LAZY_MODULE = "a lazy module"
 OPTIMIZER_STATE = "an optimizer's state"
 
 
@@ -163,7 +164,7 @@ class Snapshot(Observer):
         ):
             lost.append(OPTIMIZER_STATE)
         if not all(map(is_lazy, self._lazy)):
-            lost.append("a lazy module")
+            lost.append(LAZY_MODULE)
         if self._gradient_was_missed:
             lost.append("the last step's gradients, which it reads")
         return list(dict.fromkeys(lost))
