@@ -122,7 +122,7 @@ class Overwrites:
         return [self._clone_of(operand, node) for operand in operands]
 
     def _may_be_recomputed(self, hazard: Hazard) -> bool:
-        """True if the writing function can checkpoint the saving code. A clone in there would be made again, too late."""
+        """True if the writing function can checkpoint the saving code, where a clone would be made again too late."""
         write = hazard.writes[0].place
         if write.innermost[0] is hazard.place.innermost[0]:
             return False
