@@ -102,9 +102,10 @@ def test_a_remote_log_folder(tmp_path):
 @pytest.mark.parametrize("obstacle", ["no folder", "folder in its place"])
 def test_a_report_that_cannot_be_written_costs_a_log_line(obstacle, caplog):
     class Sabotaged(Net):
-        def on_train_start(self):
-            if obstacle == "folder in its place":
-                Path("out/inside/report.json/occupied").mkdir(parents=True)
+        def on_train_batch_start(self, batch, batch_idx):
+            if obstacle == "folder in its place" and batch_idx == 1:  # the run has claimed its folder by now
+                Path("out/inside/report.json").unlink()
+                Path("out/inside/report.json").mkdir()
 
     if obstacle == "no folder":
         Path("out").touch()
