@@ -1,0 +1,31 @@
+"""Runs tests with backward on the engine's device threads. Each run has a process of its own, as the fixture needs."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from processes import run
+
+TESTS = Path(__file__).parents[1]
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"),
+]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["trust/on_device_threads.py", "repair/test_patches_after_tracking.py", "tracking/test_silent_faults.py"],
+        ["integrations/test_every_front_end.py", "tracking/test_healthy_runs_unchanged.py"],
+    ],
+    ids=["threads, patches and silent faults", "the table of faults and healthy runs"],
+)
+def test_they_pass_on_device_threads(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(TESTS / "trust"), prepend=":")
+    options = ["-p", "device_threads", "-p", "no:cacheprovider", "-q", "-m", "not slow", f"--basetemp={tmp_path}/tests"]
+    output = run(sys.executable, "-m", "pytest", *options, *(str(TESTS / file) for file in files))
+    assert re.search(r"\d+ passed", output), output
