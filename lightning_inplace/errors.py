@@ -8,6 +8,7 @@ from lightning_inplace.origins import is_ours
 from lightning_inplace.report import Conflict, Kind
 
 STANDARD_SENTENCE = "one of the variables needed for gradient computation has been modified by an inplace operation"
+FREED_SENTENCE = "Trying to backward through the graph a second time"
 
 
 # Writes that PyTorch refuses at once. The first match counts.
@@ -29,7 +30,21 @@ def is_inplace_error(error: BaseException) -> bool:
     """True also where a compiler has wrapped PyTorch's error in its own."""
     if not isinstance(error, RuntimeError):
         return False
-    return STANDARD_SENTENCE in str(error) or refusal_kind(str(error)) is not None
+    message = text_of(error)
+    return (
+        isinstance(error, InplaceError)
+        or STANDARD_SENTENCE in message
+        or FREED_SENTENCE in message
+        or refusal_kind(message) is not None
+    )
+
+
+def text_of(error: BaseException) -> str:
+    """The user's exception may fail to describe itself, and that must not replace it."""
+    try:
+        return str(error)
+    except Exception:
+        return ""
 
 
 def fault_behind(error: BaseException | None) -> BaseException | None:

@@ -33,6 +33,14 @@ class Kind(StrEnum):
     BACKWARD_HOOK = "backward_hook"
     OVERLAP = "overlap"
     UNSEEN = "unseen"
+    FREED_GRAPH = "freed_graph"
+
+
+class Cure(StrEnum):
+    """What mends a loss that runs back into stale weights or an old graph. `DETACH` covers `no_grad` too."""
+
+    DETACH = "detach"
+    RECOMPUTE = "recompute"
 
 
 class Action(StrEnum):
@@ -41,6 +49,7 @@ class Action(StrEnum):
     SWITCH_FLAG = "switch_flag"
     SWITCH_ARGUMENT = "switch_argument"
     COPY_SAVED = "copy_saved"
+    COPY_VIEW = "copy_view"
     COPY_BATCH = "copy_batch"
     RUN_EAGERLY = "run_eagerly"
 
@@ -101,6 +110,15 @@ class SavedTensor:
 
 
 @dataclass
+class StoryLine:
+    """One line in the account of a fault. `label` says what happened there, such as "computed" or "used"."""
+
+    label: str
+    frame: Frame
+    remark: str = ""
+
+
+@dataclass
 class Conflict:
     """One pair of write site and save site. `count` is how many saved tensors (or lost writes) it stands for."""
 
@@ -118,6 +136,10 @@ class Conflict:
     when: str = ""
     ranks: list[int] = field(default_factory=list)
     repaired: bool = False
+    carrier: str | None = None
+    cure: str | None = None
+    story: list[StoryLine] = field(default_factory=list)
+    follows: bool = False  # another line had overwritten the tensor already
 
     @property
     def identity(self) -> tuple[object, ...]:

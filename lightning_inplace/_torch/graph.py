@@ -45,6 +45,19 @@ def packed_values_of(node: Any) -> list[object]:
     return found
 
 
+def has_freed_saves(node: Any) -> bool:
+    """True once a backward pass without `retain_graph` has run this node, if it had saved a tensor."""
+    token = peeked.set([])
+    try:
+        for slot in _slots(node.__class__):
+            getattr(node, "saved_tensors" if slot == "_raw_saved_tensors" and _is_custom(node) else slot[4:])
+    except RuntimeError as error:
+        return "a second time" in str(error)
+    finally:
+        peeked.reset(token)
+    return False
+
+
 def plain_saves_of(custom_node: Any) -> Iterator[tuple[int, Tensor]]:
     """The index and the tensor of each save of a custom Function that ran under no hooks."""
     slots = custom_node._raw_saved_tensors

@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch._dynamo import eval_frame
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
+from torch.compiler import is_dynamo_compiling
 
 AnyFunction = Callable[..., Any]
 # Gets the original function, the arguments and the keywords of a call.
@@ -35,7 +36,8 @@ BACKWARD = Target(torch.autograd, "_engine_run_backward", "backward passes")
 OPTIMIZER_STEPPED = Target(torch.optim.Optimizer, "_optimizer_step_code", "optimizer steps")
 ZERO_GRAD = Target(torch.optim.Optimizer, "zero_grad")
 COMPILER_SWITCH = Target(eval_frame, "_maybe_set_eval_frame", "the start and end of compiled code")
-JIT_SCRIPT = Target(torch.jit, "script")
+JIT_SCRIPT = Target(getattr(torch.jit, "_script", object), "_script_impl")
+EXPORT = Target(torch.export, "export")
 SCRIPT_METHOD = Target(getattr(torch, "ScriptMethod", object), "__call__")
 SCRIPT_FUNCTION = Target(getattr(torch._C, "ScriptFunction", object), "__call__")
 BUFFER_BROADCAST = Target(torch.distributed, "_broadcast_coalesced")
@@ -56,6 +58,11 @@ def is_compiled_entry(code: CodeType) -> bool:
 def function_class_of(context: Any) -> type:
     """The custom Function whose `forward` was given this context."""
     return context._forward_cls  # type: ignore[no-any-return]
+
+
+def script_keywords(keywords: dict[str, Any], added_frames: int) -> dict[str, Any]:
+    """TorchScript looks up a class's names in a frame that it finds by counting upwards."""
+    return keywords | {"_frames_up": keywords.get("_frames_up", 0) + added_frames}
 
 
 def _native_apply(function_class: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,11 +106,15 @@ class _Replacement:
         original = getattr(found, "__func__", _native_apply) if is_apply else found
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._is_installed and self._wrapper is attribute:
+            # `torch.export` has dynamo trace code with no compiled call around it, so it meets this wrapper.
+            if not is_dynamo_compiling() and self._is_installed and self._wrapper is attribute:
                 return handler(original, args, kwargs)
             return original(*args, **kwargs)
 
         update_wrapper(wrapper, Function.apply if is_apply else original)
+        if self._target is HAS_TORCH_FUNCTION and hasattr(torch.jit, "_builtins"):
+            # A module that imports the name now keeps this wrapper, so TorchScript must know the wrapper too.
+            torch.jit._builtins._register_builtin(wrapper, "aten::has_torch_function")
         attribute: Any = classmethod(wrapper) if is_apply else wrapper
         return attribute
 

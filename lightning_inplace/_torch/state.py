@@ -50,8 +50,7 @@ def place_mode(mode: TorchFunctionMode, on: bool) -> bool:
     """Puts the mode on this thread's stack, beneath the user's modes, or takes it off. Returns whether it was on."""
     others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
     was_on = mode in others
-    if was_on:
-        others.remove(mode)
+    others = [each for each in others if each is not mode]  # Ctrl-C can leave it on twice
     if on:
         # The mode behind `torch.set_default_device` insists on being lowest.
         has_device_mode = others and type(others[0]).__name__ == "DeviceContext"

@@ -1,6 +1,7 @@
 """Questions about tensors that must have an answer for every layout and subclass."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
 from operator import attrgetter
 from typing import Any
@@ -26,8 +27,8 @@ def tensors_in(value: object, depth: int = _DEEPEST_NESTING) -> list[Tensor]:
     items: Iterable[object]
     if isinstance(value, (tuple, list)):
         items = value
-    elif isinstance(value, Mapping):
-        items = value.values()
+    elif isinstance(value, (dict, UserDict)):  # any other mapping may load or draw its items when asked for them
+        items = dict.values(value if isinstance(value, dict) else value.data)
     elif is_dataclass(value):
         items = [getattr(value, name, None) for name in value.__dataclass_fields__]
     else:
@@ -115,6 +116,11 @@ def extent(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) + span + 1 if tensor.numel() else 0
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Sharding and offloading free a storage while tensors still point into it. To read one would crash."""
+    return is_dense(tensor) and extent(tensor) * tensor.element_size() > tensor.untyped_storage().nbytes()
+
+
 def view_on(storage: torch.UntypedStorage, dtype: torch.dtype, geometry: Geometry) -> Tensor | None:
     """A new tensor on the storage. None if its owner has freed the memory, as sharding does."""
     if not storage.nbytes():  # set_ would allocate it again
@@ -141,7 +147,12 @@ def cut_history(tensor: Tensor) -> None:
     base = base_of(tensor)
     base.detach_()
     if base is not tensor:
-        torch._C._swap_tensor_impl(tensor, tensor.detach())  # type: ignore[attr-defined, unused-ignore]
+        swap_contents(tensor, tensor.detach())
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Each Python object becomes the other's tensor, with its storage and its place in the graph."""
+    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined, unused-ignore]
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

@@ -1,73 +1,66 @@
-"""What to do about each kind of fault, and which of the usual cures would not work."""
+"""What to do about each kind of fault, and which of the usual cures would not work.
 
-from lightning_inplace.diagnosis.cures import as_view, cure_for, switch
-from lightning_inplace.diagnosis.kinds import spelling_of
+Any edit that the advice spells out comes from the caller, who has had it proved. It is the same that `fix.diff` makes.
+"""
+
+import ast
+
+from lightning_inplace.diagnosis.kinds import is_flagged, spelling_of
 from lightning_inplace.report import Kind
+from lightning_inplace.source.operators import written_expression
 from lightning_inplace.tracking.operations import NORMALISATIONS
 from lightning_inplace.tracking.records import Fault, Save, Write
 
-_NOT_A_RELU = "inplace=False on ReLUs would not help"
 # Some operations fetch a saved tensor and use only its shape or its signs, so a change need not reach the gradient.
 _MAY_BE_WRONG = "backward gets the new values, and the gradient may be wrong"
 _SHARED_COUNTER = "The saved values are intact, but all views of one tensor share one version counter."
+_OTHER_MASKS = "On CUDA, dropout draws other masks out of place, so a seeded run changes there."
+_INITIALISERS = ("__init__", "reset_parameters", "init_weights", "_init_weights", "initialize_weights")
 
-_FIXED = {
+# For when the graph or the source cannot name a carrier.
+_GENERAL = {
     Kind.KEPT_GRAPH: (
-        "backward ran into the graph of an earlier step. Detach what you carry from step to step, such as a hidden "
-        "state or a running loss: `state = state.detach()`.\n"
-        f"retain_graph=True only keeps the old graph alive, and {_NOT_A_RELU}."
+        "backward ran into the graph of an earlier step. If that is a state which you carry from step to step, detach "
+        "it. If it is computed once from weights that are meant to learn, compute it in each step instead, since a "
+        "detach would stop them learning from it.\nretain_graph=True only keeps the old graph alive."
     ),
     Kind.OPTIMIZER_STEP: (
-        "the optimizer stepped between this forward pass and its backward. Run the forward pass again after the step, "
-        "or run every backward before the first step. These train differently, so the choice is yours.\n"
-        f"retain_graph=True and {_NOT_A_RELU}, and .data would mix old activations with new weights."
+        "the optimizer stepped between this forward pass and its backward. If this loss is not meant to train those "
+        "weights, or any behind them, detach their output in it. Otherwise run the forward pass again after the step.\n"
+        "retain_graph=True does not help, and .data would mix old activations with new weights."
+    ),
+    Kind.FREED_GRAPH: (
+        "an earlier backward pass has freed part of this graph. Detach a state that you carry from step to step, and "
+        "compute anything else again.\nretain_graph=True is right only if no weight changes between the two passes."
     ),
     Kind.LOST_WRITE: (
         "indexing with a list, a mask or a tensor makes a copy, and so does a cast or a computed attribute such as a "
-        "parametrized weight. Write to the original in one step: `x[index] += y`, or `x[rows, columns] = 0`."
+        "parametrized weight. Write to the original in one step, with a single pair of brackets on the left of `=`."
     ),
-    Kind.LEAF: (
-        "write to a copy (`x = x.clone()`), or out of place (`x = x + y`). If the parameter itself is meant to change, "
-        "write under torch.no_grad() before the forward pass.\n.data or .detach() would cut it off from its gradient."
-    ),
-    Kind.PROTECTED_VIEW: (
-        "autograd cannot follow a write to this view: it is one of several from one call (chunk, split, unbind, a "
-        "loop over a tensor), or was made under no_grad or by a custom Function. Write out of place "
-        "(`q = q * scale`), or clone the view first."
-    ),
-    Kind.BACKWARD_HOOK: (
-        "a full backward hook wraps its module's inputs and outputs in views that may not be written. Write out of "
-        "place, or use Tensor.register_hook in place of the module hook."
-    ),
-    Kind.OVERLAP: (
-        "several elements share one address here, as after expand(), or the source overlaps the target. "
-        "Write out of place (`x = x + y`), or clone() first."
-    ),
+}
+_WHY_REFUSED = {
+    Kind.PROTECTED_VIEW: "Autograd cannot follow a write to a view from chunk, split, unbind or a loop over a tensor, "
+    "or to one made under no_grad or by a custom Function.",
+    Kind.BACKWARD_HOOK: "A full backward hook wraps its module's inputs and outputs in views that may not be written. "
+    "Tensor.register_hook does not.",
+    Kind.OVERLAP: "Several elements share one address here, as after expand(), or the source overlaps the target.",
+    Kind.LEAF: ".data or .detach() would cut it off from its gradient.",
 }
 
 
-def advice_for(kind: Kind, fault: Fault, write: Write | None) -> str:
+def advice_for(kind: Kind, fault: Fault, write: Write | None, edit: str) -> str:
+    """`edit` is the sentence for the proved edit, or for what to do when there is none."""
     save = fault.save
-    if kind in _FIXED:
-        flagged = write is not None and save is None and fault.refusal and spelling_of(write) is Kind.INPLACE_FLAG
-        return f"{switch(write)}.\nOtherwise {_FIXED[kind]}" if write and flagged else _FIXED[kind]
+    if kind is Kind.PARAMETER and write is not None and save is not None:
+        return _for_parameter(fault, write, save)
+    if kind in _GENERAL:
+        return _GENERAL[kind]
     if write is None:
-        return _unseen(fault)
+        return _for_unseen(fault)
     if save is None:
-        return "out= does not work on tensors that require grad. Use the returned value: `y = torch.op(x)`."
+        return _for_refused(kind, fault, write, edit)
     name = f"`{save.storage.label}`" if save.storage.label else "it"
     match kind:
-        case Kind.PARAMETER if write.place.op == "embedding":
-            return (
-                f"a lookup with max_norm rescales {name} in place. Do the lookup first, or give the earlier use "
-                "`weight.clone()`. The two see different weights, so the choice is yours."
-            )
-        case Kind.PARAMETER:
-            return (
-                f"a parameter changed between the forward pass and its backward. Change {name} before the forward "
-                "pass, or after the optimizer step.\n"
-                ".data would hide the error and give a wrong gradient."
-            )
         case Kind.UNCOUNTED_WRITE if write.place.op in NORMALISATIONS:
             return (
                 f"a call in training mode updates {name}, which an earlier call in eval mode needs for its gradient. "
@@ -76,61 +69,97 @@ def advice_for(kind: Kind, fault: Fault, write: Write | None) -> str:
             )
         case Kind.UNCOUNTED_WRITE:
             return (
-                f"a write through .data moves no version counter, so {_MAY_BE_WRONG}. Write to a copy "
-                "(`x.detach().clone()`), or write after backward."
+                f"a write through .data moves no version counter, so {_MAY_BE_WRONG}. Write after backward. A write "
+                "to a clone would do too, but code that reads the original would no longer see it."
             )
         case _ if save.is_read_again:
             return (
-                "checkpointing runs the saving line again in backward, with the new values, so the "
-                "gradient may be wrong. Write to a copy. If the write is outside the checkpointed code, you may "
-                "instead give that code a `.clone()` made before the call.\n"
+                "backward runs the saving line again, with the new values, so the gradient may be wrong. If the "
+                "write is outside the checkpointed code, give that code a `.clone()` made before the call.\n"
                 "A clone inside it would be made again, too late."
             )
         case Kind.BUFFER if write.place.op == "DDP buffer broadcast":
             return (
                 f"DDP overwrites every buffer, here {name}, at the start of each forward call. Pass "
                 "broadcast_buffers=False to DistributedDataParallel, convert to SyncBatchNorm, or join the inputs "
-                f"into one call.\n{_NOT_A_RELU}."
+                "into one call.\ninplace=False on ReLUs would not help."
             )
-        case Kind.BUFFER:
-            return f"the step changes {name} after using it. Use a `.clone()` of it, or update it after backward."
-        case Kind.BATCH:
-            beside = f"\n{_SHARED_COUNTER}" if fault.beside else ""
-            return (
-                f"the step writes into its own batch, and so changes an in-memory data set in every epoch. "
-                f"{_capital(cure_for(fault, write, save))}.{beside}"
-            )
-        case Kind.SHAPE_ONLY:
-            op = write.place.op
-            return f"use `{as_view(write)}`, which costs nothing. {op} changes no value, but counts as a write."
-        case Kind.SIBLING_VIEW:
-            return (
-                "pass a `.clone()` of the view on the saving line, or collect the pieces in a list and torch.stack "
-                f"them.\n{_SHARED_COUNTER}"
-            )
-    return f"{cure_for(fault, write, save)}.{_remarks(fault, write, save)}"
+    return "\n".join([edit, *_remarks(kind, fault, write, save, edit)])
 
 
-def _capital(text: str) -> str:
-    return text[0].upper() + text[1:]
-
-
-def _remarks(fault: Fault, write: Write, save: Save) -> str:
+def _remarks(kind: Kind, fault: Fault, write: Write, save: Save, edit: str) -> list[str]:
     remarks = []
+    if "dropout" in write.place.op and "inplace=False" in edit:
+        remarks.append(_OTHER_MASKS)
     if "dropout" in write.place.op and save.place.op.rstrip("_") == "relu":
         remarks.append(
             "Free fix: put the in-place dropout before the ReLU. The gradients are the same, and the saving stays."
         )
-    if save.place.call.module.cls and save.is_result:
-        remarks.append(f"inplace=False on {save.place.module} would not help: it needs its output either way.")
+    if (saver := save.place.call.module.cls) and save.is_result and save.place.in_stock_module:
+        remarks.append(f"inplace=False on the {saver.__name__} would not help: it needs its output either way.")
+    if kind is Kind.BATCH:
+        remarks.append("The step writes into its own batch, and so changes an in-memory data set in every epoch.")
+    elif kind is Kind.BUFFER and save.storage.label:
+        remarks.append(f"The step changes the buffer `{save.storage.label}` after using it.")
+    elif kind is Kind.SHAPE_ONLY:
+        remarks.append(f"{write.place.op} changes no value, but counts as a write.")
+    if fault.beside and kind is not Kind.SHAPE_ONLY:
+        remarks.append(_SHARED_COUNTER)
     if fault.silent:
         remarks.append(f"Checkpointing and saved-tensor hooks switch off PyTorch's check, so {_MAY_BE_WRONG}.")
-    elif spelling_of(write) is not Kind.INPLACE_FLAG:
+    elif kind is spelling_of(write) and kind is not Kind.INPLACE_FLAG:
         remarks.append(".detach() and no_grad would not help, and .data would give a wrong gradient.")
-    return "".join(f"\n{remark}" for remark in remarks)
+    return remarks
 
 
-def _unseen(fault: Fault) -> str:
+def _for_parameter(fault: Fault, write: Write, save: Save) -> str:
+    name = f"`{save.storage.label}`" if save.storage.label else "it"
+    if fault.values_are_intact:
+        return (
+            f"this write changed no value of {name} in this step, but it counts as a write. If it never does, remove "
+            "it.\n`state_dict()` returns the weights themselves, not copies, so loading that back restores nothing."
+        )
+    if write.place.op == "embedding":
+        return (
+            f"a lookup with max_norm rescales {name} in place. Give the earlier use a `.clone()` of the weight, which "
+            "keeps every value. Or do the lookup first, so that both see the rescaled weights."
+        )
+    return (
+        f"a parameter changed between the forward pass and its backward. Change {name} after the optimizer's step, or "
+        "before the forward pass, which then sees the new values.\n"
+        ".data would hide the error and give a wrong gradient."
+    )
+
+
+def _for_refused(kind: Kind, fault: Fault, write: Write, edit: str) -> str:
+    if kind is Kind.OUT_ARGUMENT:
+        return "out= does not work on tensors that require grad. Drop it, and use the tensor that the call returns."
+    target = written_expression(write.place)
+    name = None if target is None else ast.unparse(target)
+    copy = f"put `{name} = {name}.clone()` before this line" if name else "write to a `.clone()` of it"
+    sees_it = "Only code that goes on to use the copy sees the write."
+    if fault.to_parameter and not is_flagged(write):
+        no_grad = "to change the parameter itself, write under `with torch.no_grad():`"
+        if write.place.innermost[0].co_name in _INITIALISERS:
+            return f"{no_grad}."
+        return f"{no_grad}, before the forward pass.\nTo compute with it and leave it as it is, write to a clone of it."
+    if edit:
+        lines = [edit]
+    elif is_flagged(write):
+        lines = [f"set inplace=False here. {sees_it.replace('copy', 'result')}"]
+    else:
+        lines = [f"{copy}. {sees_it}"]
+    if "dropout" in write.place.op and "inplace=False" in lines[0]:
+        lines.append(_OTHER_MASKS)
+    if kind is Kind.LEAF and fault.origin is not None and not fault.to_parameter:
+        lines.append(
+            "The tensor is no parameter: `requires_grad_()` made it a leaf. Hugging Face's "
+            "enable_input_require_grads(), which LoRA with gradient checkpointing uses, does so in a hook."
+        )
+    return "\n".join([*lines, _WHY_REFUSED[kind]])
+
+
+def _for_unseen(fault: Fault) -> str:
     if fault.save is None:
         return (
             "the tensor was saved before tracking began, as in a graph kept from an earlier step, or by code that "
@@ -139,8 +168,9 @@ def _unseen(fault: Fault) -> str:
     if fault.silent:
         return (
             "the values changed after this line handed the memory to NumPy or DLPack, whose writes move no version "
-            f"counter. So {_MAY_BE_WRONG}. Work on a copy: `x.numpy().copy()`."
+            f"counter. So {_MAY_BE_WRONG}. Write after backward, or work on a `.copy()` of the array."
         )
     return (
-        "the write came from code that cannot be tracked, such as another thread or a C++ extension. Save a `.clone()`."
+        "the write came from code that cannot be tracked, such as another thread or a C++ extension. "
+        "`copy_saved_tensors` on the saving module keeps it from backward."
     )

@@ -10,7 +10,12 @@ from lightning_inplace.tracking.records import InplaceUse
 
 
 def audit_of(
-    uses: Iterable[InplaceUse], conflicts: list[Conflict], patches: list[Patch], sites: Sites, is_reliable: bool
+    uses: Iterable[InplaceUse],
+    conflicts: list[Conflict],
+    patches: list[Patch],
+    sites: Sites,
+    is_reliable: bool,
+    checks_values: bool,
 ) -> list[AuditEntry]:
     """Unless the records are reliable, no site is called safe."""
     culprits = {(each.write.file, each.write.line, each.write.module): each for each in reversed(conflicts)}
@@ -28,6 +33,8 @@ def audit_of(
             entry.reason, entry.checked = "tracking had a gap", False
         elif use.was_saved and not use.was_tested:
             entry.reason, entry.checked = "it overwrites a saved tensor, and no whole backward pass followed", False
+        elif use.is_uncounted and not checks_values:
+            entry.reason, entry.checked = "it moves no version, and silent faults were not looked for", False
         else:
             entry.reason, entry.safe = _safe(use), True
         entry.kept &= use.spared_bytes > 0

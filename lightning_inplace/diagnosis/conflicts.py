@@ -1,15 +1,20 @@
 """Turns faults into the report's conflicts: one for each pair of write site and save site."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from lightning_inplace.diagnosis.advice import advice_for
-from lightning_inplace.diagnosis.kinds import is_patchable, kind_of
+from lightning_inplace.diagnosis.carriers import Cause
+from lightning_inplace.diagnosis.kinds import STALE_KINDS, is_patchable, kind_of
 from lightning_inplace.diagnosis.sites import Sites
-from lightning_inplace.report import Conflict, SavedTensor
+from lightning_inplace.report import Conflict, Cure, Kind, SavedTensor, Site, StoryLine
 from lightning_inplace.tracking.records import Fault, Owner, Save, Write
 
 
-def conflicts_of(faults: list[Fault], sites: Sites, when: str, rank: int | None) -> list[Conflict]:
+def conflicts_of(
+    faults: list[Fault], sites: Sites, when: str, rank: int | None, edits: Mapping[Fault, str], cause: Cause | None
+) -> list[Conflict]:
+    """`edits` has the sentence for each fault that can be patched. `cause` explains the stale ones."""
     conflicts: dict[object, Conflict] = {}
     counted: set[object] = set()
     for fault in faults:
@@ -21,7 +26,7 @@ def conflicts_of(faults: list[Fault], sites: Sites, when: str, rank: int | None)
             site = sites.of(write.place if write else fault.nearest)
             by_line[site.file, site.line, site.module] = write, site
         for line, (write, site) in reversed(by_line.items()):
-            saver = sites.of(save.place) if save else None
+            saver = sites.of(save.place) if save else sites.of(fault.nearest) if fault.is_freed and write else None
             key = line, saver and (saver.file, saver.line, saver.module, saver.op)
             if key not in conflicts:
                 kind = kind_of(fault, write)
@@ -30,24 +35,45 @@ def conflicts_of(faults: list[Fault], sites: Sites, when: str, rank: int | None)
                     write=site,
                     save=saver,
                     silent=fault.silent,
-                    advice=advice_for(kind, fault, write),
+                    advice=advice_for(kind, fault, write, edits.get(fault, "")),
                     write_seen=write is not None,
                     tensor=_tensor(fault, save) if save else None,
                     when=when,
                     ranks=[] if rank is None else [rank],
-                    # These three sum up all of its faults, below.
+                    # These four sum up all of its faults, below.
                     count=0,
                     possible=True,
                     patchable=True,
+                    follows=True,
                 )
+                if cause is not None and kind in STALE_KINDS and not fault.silent:
+                    _add_cause(conflicts[key], cause, fault)
+                elif fault.origin is not None and (fault.origin.op == "requires_grad_") == (kind is Kind.LEAF):
+                    conflicts[key].story = _origin_story(kind, sites.of(fault.origin))
             conflict = conflicts[key]
             conflict.count += 1
             conflict.possible &= fault.possible
             conflict.patchable &= patchable
+            conflict.follows &= bool(fault.writes) and write is not fault.writes[0]
             if save and (tensor := (key, save.storage, save.version, fault.nbytes)) not in counted:
                 counted.add(tensor)
                 conflict.overwritten_bytes += fault.nbytes
     return list(conflicts.values())
+
+
+def _add_cause(conflict: Conflict, cause: Cause, fault: Fault) -> None:
+    conflict.carrier, conflict.story = cause.carrier, cause.story
+    conflict.cure = cause.cure and cause.cure.value
+    # Where weights that are still to be trained were written by hand, it is the write that is out of place.
+    if conflict.kind != Kind.PARAMETER or cause.cure is not Cure.RECOMPUTE:
+        conflict.advice = cause.advice
+    if conflict.kind == Kind.PARAMETER and fault.values_are_intact and cause.cure is not Cure.DETACH:
+        conflict.cure = None
+
+
+def _origin_story(kind: Kind, origin: Site) -> list[StoryLine]:
+    remark = {Kind.LEAF: "makes it a leaf", Kind.PROTECTED_VIEW: "makes it, as one of several views"}.get(kind)
+    return [StoryLine("made", origin.frames[0], remark)] if remark else []
 
 
 def merge(known: list[Conflict], found: list[Conflict]) -> list[Conflict]:

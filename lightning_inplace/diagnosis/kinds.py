@@ -8,10 +8,14 @@ from lightning_inplace.tracking.records import Fault, Owner, Write
 
 # A copy of stale weights, or of an earlier step's tensors, would hide the error and leave the algorithm wrong.
 _FOR_THE_AUTHOR = {Kind.PARAMETER, Kind.OPTIMIZER_STEP, Kind.KEPT_GRAPH, Kind.UNCOUNTED_WRITE, Kind.LOST_WRITE}
+# For these, the lines to show are those that carry the stale part into the loss.
+STALE_KINDS = {Kind.PARAMETER, Kind.OPTIMIZER_STEP, Kind.KEPT_GRAPH, Kind.FREED_GRAPH}
 
 
 def kind_of(fault: Fault, write: Write | None) -> Kind:
     save = fault.save
+    if fault.is_freed:
+        return Kind.FREED_GRAPH
     if save is None:
         return refusal_kind(fault.refusal) or (Kind.LOST_WRITE if fault.silent else Kind.UNSEEN)
     owner = save.storage.owner
@@ -32,7 +36,7 @@ def kind_of(fault: Fault, write: Write | None) -> Kind:
 
 def spelling_of(write: Write) -> Kind:
     op = write.place.op
-    if write.by_argument or write.by_module_flag:
+    if is_flagged(write):
         return Kind.INPLACE_FLAG
     if write.by_out:
         return Kind.OUT_ARGUMENT
@@ -44,11 +48,24 @@ def spelling_of(write: Write) -> Kind:
     return Kind.UNDERSCORE_METHOD if op.endswith("_") else Kind.OPAQUE_CALL
 
 
+def is_flagged(write: Write) -> bool:
+    return write.by_argument or write.by_module_flag
+
+
+def is_write_to_a_piece(fault: Fault) -> bool:
+    """True for a refused write to one of the views from `chunk`, `split` or `unbind`, or to a view of one."""
+    return (
+        "returns multiple views" in fault.refusal
+        and "is being modified inplace" in fault.refusal
+        and not fault.to_parameter
+    )
+
+
 def is_patchable(fault: Fault) -> bool:
     if fault.obstacle:
         return False
     if fault.save is None:
-        return bool(fault.refusal) and any(write.by_argument or write.by_module_flag for write in fault.writes)
+        return is_write_to_a_piece(fault) or bool(fault.refusal and any(map(is_flagged, fault.writes)))
     if fault.from_earlier_update or fault.save.is_read_again or fault.save.storage.owner is Owner.PARAMETER:
         return False
     kinds = {kind_of(fault, write) for write in fault.writes} or {kind_of(fault, None)}
@@ -59,8 +76,12 @@ def why_not_repaired(fault: Fault) -> str:
     """Why `fix=True` lets this fault stand. Empty if it would have been mended, had the step not failed on another."""
     if fault.obstacle:
         return fault.obstacle
+    if fault.is_freed:
+        return "only you can say which weights this loss is meant to train"
     if fault.save is None and not fault.refusal:
         return "the saved tensor was not seen, so no copy of it was kept"
+    if fault.save is None and is_patchable(fault):
+        return ""
     if fault.save is None:
         return "PyTorch refuses this write, and only you can say who is meant to see it"
     if not is_patchable(fault):

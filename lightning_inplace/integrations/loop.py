@@ -49,6 +49,7 @@ class Loop(LoopEvents):
         self._backward_passes = 0
         self._visits: dict[object, int] = {}  # each place that called a module in this batch, with the milestones then
         self._stepped: dict[int, int] = {}  # each optimizer that stepped in this batch, with the backward passes then
+        self._optimizers_of_a_step: set[int] = set()
         self._has_backward = False
 
     @property
@@ -81,8 +82,7 @@ class Loop(LoopEvents):
         elif self.run.is_tracking and place == next(iter(self._visits), None) and not self.run.ledger.has_live_saves():
             # In a loop that never calls backward, a batch has ended once its graph is gone.
             self._next_batch(self._serial_at_milestone)
-        if self.run.is_intercepting:  # or no later call would be heard of, and the batch would never end
-            self._visits[place] = self._milestones
+        self._visits[place] = self._milestones
 
     def backward_ended(self) -> None:
         self._backward_passes += 1
@@ -90,11 +90,23 @@ class Loop(LoopEvents):
         self._pass_milestone()
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        if not self.run.is_intercepting:
+            self._count_unseen_step(id(optimizer))
+            return
         steps_again = self._stepped.get(id(optimizer), self._backward_passes) < self._backward_passes
         self._stepped[id(optimizer)] = self._backward_passes
         self._pass_milestone()
         # With no module call to go by, the step is all that shows where a batch ends.
         if (steps_again or not self._visits) and self.run.is_between_calls:
+            self._next_batch(self._serial_at_milestone)
+
+    def _count_unseen_step(self, optimizer: int) -> None:
+        """After the tracked steps, only the optimizers show how far the loop has come. The count may be too high."""
+        self._pass_milestone()
+        if optimizer in self._stepped:
+            self._next_batch(self._serial_at_milestone)
+        self._stepped[optimizer] = 0
+        if self._stepped.keys() >= self._optimizers_of_a_step:
             self._next_batch(self._serial_at_milestone)
 
     def _pass_milestone(self) -> None:
@@ -108,6 +120,8 @@ class Loop(LoopEvents):
     def _next_batch(self, start: int) -> None:
         """The new batch began at the last milestone, though only now is that known."""
         completes_step = bool(self._stepped)
+        if completes_step and self.run.is_tracking:
+            self._optimizers_of_a_step = set(self._stepped)
         try:
             self.run.end_batch(completes_step, self._is_empty())
         finally:  # the user may have made warnings raise

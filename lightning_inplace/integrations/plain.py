@@ -51,7 +51,7 @@ class Tracker:
         if not self._is_running:
             return
         try:
-            self._loop.close(error)
+            self._loop.close(None if isinstance(error, GeneratorExit) else error)
         finally:
             self._is_running = False
             self._loop.run.abandon()

@@ -56,7 +56,7 @@ def _title(finding: Finding) -> str:
     context = [finding.first.when] if finding.first.when else []
     if ranks := finding.ranks:
         context.append(f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}")
-    if finding.count > len(finding.conflicts):
+    if finding.count > len(finding.leading) and not finding.first.carrier:
         context.append(f"{finding.count:,} times")
     title = finding.headline + (", and PyTorch does not notice" if finding.first.silent else "")
     return ("possible: " if finding.first.possible else "") + title + (f" ({', '.join(context)})" if context else "")
@@ -65,11 +65,21 @@ def _title(finding: Finding) -> str:
 def _body(finding: Finding, offer: str) -> list[str]:
     conflict, tensor = finding.first, finding.first.tensor
     lines = []
-    if conflict.save and tensor:
-        remark = f"keeps {tensor.role}, {tensor.dtype}{tensor.shape}, for backward"
-        lines += _excerpt("saved", conflict.save, finding.save_modules, remark)
-    label = "written" if conflict.write_seen else "unseen"
-    lines += _excerpt(label, conflict.write, finding.write_modules, _write_remark(conflict))
+    for line in conflict.story:
+        lines += [f"  {line.label:<8} {location(line.frame)}", *_underlined(line.frame, line.remark)]
+    if not conflict.carrier:
+        if conflict.save and tensor:
+            remark = f"keeps {tensor.role}, {tensor.dtype}{tensor.shape}, for backward"
+            lines += _excerpt("saved", conflict.save, finding.save_modules, remark)
+        label = "unseen" if not conflict.write_seen else "freed" if conflict.kind == Kind.FREED_GRAPH else "written"
+        lines += _excerpt(label, conflict.write, finding.write_modules, _write_remark(conflict))
+    shown = {location(line.frame) for line in conflict.story}
+    writes = (
+        [conflict.write, *finding.other_writes] if conflict.carrier and conflict.write_seen else finding.other_writes
+    )
+    if others := [location(site) for site in writes if location(site) not in shown]:
+        more = f" and {len(others) - _MOST_IN_BRIEF} more" if len(others) > _MOST_IN_BRIEF else ""
+        lines += _labelled("also at", ", ".join(others[:_MOST_IN_BRIEF]) + more)
     lines.append("")
     if conflict.possible:
         lines += _labelled("note", "backward stopped before it came to this tensor, and might never read it")
@@ -86,6 +96,8 @@ def _write_remark(conflict: Conflict) -> str:
         return "the write itself was not seen; this is the nearest known line"
     if conflict.kind == Kind.LOST_WRITE:
         return "writes to a temporary copy, which is then thrown away"
+    if conflict.kind == Kind.FREED_GRAPH:
+        return "frees what the graph had saved"
     if tensor is None:
         return "PyTorch refuses this write"
     if tensor.current_version == tensor.saved_version:

@@ -3,7 +3,7 @@
 from lightning_inplace.output import tables
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.report import Report
-from lightning_inplace.text import plural, printable, site_heading, size
+from lightning_inplace.text import location, plural, printable, site_heading, size
 
 _MOST_ITEMS = 5
 _MOST_LAYERS = 8
@@ -48,6 +48,9 @@ def _finding_lines(finding: Finding) -> list[str]:
     ]
     remark = "; ".join(filter(None, remarks))
     lines = [printable(finding.headline + (f" ({remark})" if remark else ""))]
+    if conflict.carrier:
+        story = [f"  {line.label:<8} {location(line.frame)}" for line in conflict.story]
+        return [*lines, *story, "  fix      " + printable(conflict.advice.split("\n")[0])]
     if conflict.save:
         lines.append(f"  saved    {site_heading(conflict.save, finding.save_modules)}")
     unseen = "" if conflict.write_seen else "unseen; the nearest known line is "

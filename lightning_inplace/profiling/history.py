@@ -49,7 +49,7 @@ class History:
         self.latest = list(layers.values())
 
     def layers(self) -> list[Layer]:
-        return [_median(samples) for samples in self._layers.values()]
+        return [_median(samples) for samples in self._layers.values() if samples]
 
     def whole_step(self) -> Layer | None:
         return _median(self._wholes) if self._wholes else None

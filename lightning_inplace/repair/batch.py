@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_inplace._torch.tensors import extent, is_dense, raw_storage, viewed_bytes
-from lightning_inplace.repair.contents import contents_of
+from lightning_inplace.repair.contents import contents_of, is_writable
 from lightning_inplace.repair.kept_tensor import KeptTensor
 from lightning_inplace.tracking.checksums import bits_of
 
@@ -50,7 +50,7 @@ class BatchContents:
     def array_tensors(self) -> Iterator[Tensor]:
         """A tensor on each array that the step could write to through torch."""
         for array in self.arrays:
-            if array.flags.writeable:
+            if is_writable(array):
                 with suppress(TypeError, ValueError):  # torch lacks its dtype or its strides
                     yield torch.from_numpy(array)
 

@@ -56,9 +56,9 @@ def attributes_of(value: object) -> dict[str, Any] | None:
 def contents_of(value: Any) -> Iterable[Any] | None:
     """None for anything that is not a container. Types are asked directly, since a proxy may raise when asked."""
     if issubclass(type(value), dict):
-        return value.values()  # type: ignore[no-any-return]
+        return list(dict.values(value))
     if issubclass(type(value), (tuple, *CONTAINERS)):
-        return value  # type: ignore[no-any-return]
+        return list(value)
     if is_record(type(value)):  # type: ignore[arg-type, unused-ignore]
         return [*(attributes_of(value) or {}).values(), *slots_of(value).values()]
     return None
@@ -77,3 +77,8 @@ def refill(container: Any, contents: Any) -> None:
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def is_writable(array: Any) -> bool:
+    """Asking a broadcast NumPy array's flags would warn."""
+    return not array.__array_interface__["data"][1]

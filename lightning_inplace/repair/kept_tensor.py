@@ -11,6 +11,7 @@ from lightning_inplace._torch.tensors import (
     gradient_hook_tables,
     has_history,
     is_dense,
+    is_freed,
     raw_storage,
     version_of,
     without_repeats,
@@ -48,8 +49,13 @@ class KeptTensor:
         self.values: Tensor | None = None
 
     def copy(self) -> None:
-        """Does nothing if it has a copy, or has changed already."""
-        if self.values is None and not self.written and version_of(self.tensor) == self.version:
+        """Does nothing if it has a copy, has changed already, or has no memory."""
+        if (
+            self.values is None
+            and not self.written
+            and version_of(self.tensor) == self.version
+            and not is_freed(self.tensor)
+        ):
             # The alias remembers the storage and the shape, and has a version counter of its own.
             self.alias = self.tensor.data
             self.values = without_repeats(self.alias).clone()
@@ -74,7 +80,7 @@ class KeptTensor:
         # If the step wrote something that requires grad into it, it is tied to a graph that is gone.
         if has_history(tensor) and not self.had_history:
             cut_history(tensor)
-        if alias is None or values is None:
+        if alias is None or values is None or is_freed(alias):
             return
         if not is_dense(tensor):
             with torch.no_grad():

@@ -1,6 +1,6 @@
 """The patches of a run."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -12,11 +12,12 @@ from lightning_inplace.tracking.places import Place
 # Tells a flag that an earlier run switched from one that the author did.
 switched_modules = WeakIdKeyDictionary()
 
-_INTERCEPTED = (Action.COPY_SAVED, Action.SWITCH_ARGUMENT)
+_INTERCEPTED = (Action.COPY_SAVED, Action.SWITCH_ARGUMENT, Action.COPY_VIEW)
 _DESCRIPTIONS: dict[str, str] = {
     Action.SWITCH_FLAG: "set inplace=False",
     Action.SWITCH_ARGUMENT: "this call now runs with inplace=False",
     Action.COPY_SAVED: "backward gets a copy of the tensor that this line overwrites",
+    Action.COPY_VIEW: "this line now writes to a copy of the piece",
     Action.COPY_BATCH: "the batch gets its values back after each step",
     Action.RUN_EAGERLY: "the step runs without torch.compile, because compiled code cannot be patched",
 }
@@ -44,6 +45,12 @@ class PatchSet:
         self.rules[rule] = extra_bytes
         self._set_flag(rule, False)
         self._index()
+
+    def with_rules(self, rules: Iterable[Rule]) -> "PatchSet":
+        """Another set, with these as well, for working out their edits. None of them may switch a flag."""
+        other = PatchSet(self._names)
+        other.revert_to(dict.fromkeys(rules, 0) | self.rules)
+        return other
 
     def revert_to(self, earlier: dict[Rule, int]) -> None:
         for rule in self.rules.keys() - earlier.keys():

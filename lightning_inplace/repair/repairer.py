@@ -21,18 +21,20 @@ from lightning_inplace._torch.tensors import (
     geometry_of,
     has_history,
     is_dense,
+    is_freed,
     overlap,
     raw_storage,
     storage_bytes,
+    swap_contents,
     tensors_in,
     view_on,
 )
-from lightning_inplace.diagnosis.kinds import is_patchable
+from lightning_inplace.diagnosis.kinds import is_patchable, spelling_of
 from lightning_inplace.repair.batch import BatchCopy
 from lightning_inplace.repair.copying import copies_of, copy_of
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.rules import CHECKPOINT_OPS, EVERY_SLOT, Rule
-from lightning_inplace.report import Action
+from lightning_inplace.report import Kind
 from lightning_inplace.source.branches import later_branch_reading
 from lightning_inplace.tracking.checksums import has_changed
 from lightning_inplace.tracking.faults import is_part_of_storage, take_checksum, unchecked_read_fault
@@ -47,7 +49,7 @@ _READ_UNCHECKED = (
     "reach it. Write out of place, or pass the tensor to checkpoint as a positional argument"
 )
 _READ_ON_A_BRANCH = "line {} may read the tensor afterwards, so running the write out of place could change the model"
-_READ_AFTERWARDS = "other code reads the tensor afterwards, so inplace=False could change the model"
+_READ_AFTERWARDS = "other code reads the tensor afterwards, so running the write out of place could change the model"
 
 
 @dataclass
@@ -182,10 +184,14 @@ class Repairer(Intervention):
 
     def prepare_retry(self, operation: Operation) -> Retry | None:
         target = operation.targets[0]
-        if base_of(target) is target and has_history(target):  # only leaves and views are ever refused
+        is_view, has_flag = (
+            base_of(target) is not target,
+            operation.kwargs.get("inplace") or operation.call.flagged_input,
+        )
+        if not (is_view or (has_flag and not has_history(target))):  # only leaves and views are ever refused
             return None
         rules = self._patches.writing_at(operation.place)
-        if not (self._searches or any(rule.action == Action.SWITCH_ARGUMENT for rule in rules)):
+        if not (self._searches or any(rule.write_was_refused for rule in rules)):
             return None
         # Dropout draws its mask before PyTorch refuses the write, and the second call must draw the same one.
         draws = "dropout" in operation.op.name or "rrelu" in operation.op.name
@@ -262,8 +268,6 @@ class Repairer(Intervention):
         return False
 
     def _wants(self, save: Save, rules: list[Rule]) -> bool:
-        if save.is_unused:
-            return False
         # Under the user's hooks, no error would come: to repair such a fault is part of looking for silent ones.
         is_in_search = self._searches and (self._check_silent or save.geometry is None)
         return is_in_search or any(rule.covers(save) for rule in rules)
@@ -277,7 +281,11 @@ class Repairer(Intervention):
         for save in saves:
             if save.geometry is not None:  # with no version check, only the values can show a change
                 take_checksum(save)
-            if (with_recomputed or not save.is_recomputed) and (values := save.values()) is not None:
+            if (
+                (with_recomputed or not save.is_recomputed)
+                and (values := save.values()) is not None
+                and not is_freed(values)
+            ):
                 originals[save] = values
         cost = Cost(0)
         for save, values in list(originals.items()):
@@ -314,21 +322,34 @@ class Repairer(Intervention):
         for restore in restorers:
             restore()
         target = operation.targets[0]
+        storage, geometry = self._ledger.storage_of(target), geometry_of(target) if is_dense(target) else None
         if operation.kwargs.get("inplace"):
             operation.kwargs = operation.kwargs | {"inplace": False}
-        else:  # a module of the user's has a flag, and calls a method such as `mul_` if it is set
-            operation.args = (target.clone(), *operation.args[1:])
+        elif fault.writes[0].by_module_flag or spelling_of(fault.writes[0]) is Kind.AUGMENTED_ASSIGNMENT:
+            operation.replace_argument(target, target.clone())  # the caller goes on with the result
+        else:
+            _turn_into_copy(target, storage)
+            operation.versions = operation.read_versions()
         operation.targets = []
         if self._searches:
-            geometry, cost = geometry_of(target) if is_dense(target) else None, Cost(0)
+            cost = Cost(0)
             unwritten = _Unwritten(fault, cost, target.dtype, geometry, is_leaf=fault.writes[0].to_leaf)
-            self._unwritten.setdefault(self._ledger.storage_of(target), []).append(unwritten)
+            self._unwritten.setdefault(storage, []).append(unwritten)
             self.is_checking_operations = True
             self._on_repair(Repair(fault, cost))
         return True
 
     def _is_kept(self, storage: Storage) -> bool:
         return any(save.held() is not None and not save.is_stale() for save in storage.live_saves())
+
+
+def _turn_into_copy(piece: Tensor, storage: Storage) -> None:
+    """`piece.mul_(2)` and `piece[mask] = 0` bind no name, so the variable's own object must become the copy."""
+    original = piece.clone()
+    swap_contents(piece, original)
+    for save in storage.live_saves():
+        if save.tensor is piece:
+            save.tensor = original
 
 
 def _has_intact_save(storage: Storage, node: int) -> bool:
@@ -345,7 +366,7 @@ def _has_intact_save(storage: Storage, node: int) -> bool:
 def _changed_before_backup(save: Save, backup: Tensor) -> bool:
     """Whether a write that moves no version, such as one through `.data`, came before the one that was backed up."""
     first = save.first_write
-    if save.storage.exposure is None and (first is None or first.counted):
+    if save.is_unused or (save.storage.exposure is None and (first is None or first.counted)):
         return False
     return save.checksum is None or bool(has_changed(save.checksum, backup))
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
+from lightning_inplace.diagnosis.kinds import is_flagged
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.report import Action, Site
 from lightning_inplace.tracking.operations import COMPILED_CALL
@@ -68,7 +69,8 @@ def rule_for(fault: Fault, sites: Sites, copy_at_once: bool = False) -> Rule:
     place = write.place if write else fault.nearest
     spot, site = Spot.of(place), sites.of(place)
     if save is None:
-        return Rule(Action.SWITCH_ARGUMENT.value, spot, write_was_refused=True, site=site)
+        action = Action.SWITCH_ARGUMENT if write and is_flagged(write) else Action.COPY_VIEW
+        return Rule(action.value, spot, write_was_refused=True, site=site)
     write_is_hidden = write is None or place is save.place or place.compiled
     return Rule(
         Action.COPY_SAVED.value,

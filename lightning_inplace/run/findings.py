@@ -4,6 +4,7 @@ import warnings
 import weakref
 from dataclasses import dataclass
 
+from lightning_inplace.diagnosis.carriers import Cause
 from lightning_inplace.diagnosis.conflicts import conflicts_of, distinct
 from lightning_inplace.diagnosis.kinds import why_not_repaired
 from lightning_inplace.diagnosis.sites import Sites
@@ -55,6 +56,8 @@ class Findings:
         self._layout: BatchLayout | None = None
         self._silent: list[Fault] = []
         self._repairs: list[Repair] = []
+        self._mended_in_batch: list[Fault] = []
+        self._silent_reported: set[object] = set()
         self._raised: list[Conflict] = []
         self._sites_met: set[object] = set()
         self._unsent: list[Conflict] = []
@@ -81,14 +84,14 @@ class Findings:
         self._repairs.append(repair)
         self._announce_if_new(repair.fault)
 
-    def explain(self, faults: list[Fault], torch_message: str) -> InplaceError:
+    def explain(self, faults: list[Fault], torch_message: str, cause: Cause | None) -> InplaceError:
         """The error for a step that has failed. What was mended earlier in the same pass is part of the diagnosis."""
         repairs, self._repairs = self._repairs, []
         mended = [
             repair.fault for repair in repairs if repair.fault not in faults and self._mending.is_new(repair.fault)
         ]
         unmended = [fault for fault in faults if not (fault.had_backup and not self._mending.is_new(fault))] or faults
-        conflicts = distinct(self._conflicts_of(unmended) + self._conflicts_of(mended))
+        conflicts = distinct(self._conflicts_of([*unmended, *mended], cause))
         reasons = dict.fromkeys(filter(None, map(why_not_repaired, faults))) if self._fix else {}
         notes = [f"not repaired: {reason}" for reason in reasons]
         error = InplaceError(self._reporting.error_text(conflicts, torch_message, notes), conflicts, torch_message)
@@ -113,7 +116,7 @@ class Findings:
         self._silent, self._repairs, self._raised = [], [], []
         if silent or repairs or raised:
             with self._gaps.guarding("diagnose a fault"):
-                found = [*raised, *self._conflicts_of(silent), *self._commit(repairs)]
+                found = [*raised, *self._conflicts_of(self._unreported(silent)), *self._commit(repairs)]
                 self._unsent += found
                 new = self._reporting.record(found)
                 self._unwarned += new
@@ -124,6 +127,13 @@ class Findings:
         if exchanges:
             self.receive()
         self._unsent = self._unsent if self._ranks.rank is not None else []
+
+    def revise_advice(self) -> None:
+        """The rest of the batch may have changed which edit is safe, and the advice must agree with the diff."""
+        faults, self._mended_in_batch = self._mended_in_batch, []
+        revised = {conflict.identity: conflict.advice for conflict in self._conflicts_of(faults)}
+        for conflict in self.new_in_batch:
+            conflict.advice = revised.get(conflict.identity, conflict.advice)
 
     def warn(self) -> None:
         """Apart from `settle`, since the user may have made warnings raise."""
@@ -174,13 +184,25 @@ class Findings:
         for rule, text in self._mending.lasting_writes(repairs) if self._batch is None else ():
             self._reporting.add_notes([text])
             self._warnings.append((text, rule.site.file, rule.site.line))
-        conflicts = self._conflicts_of(self._mending.commit(repairs, self._tracer.trace, self._batch, self._layout))
+        faults = self._mending.commit(repairs, self._tracer.trace, self._batch, self._layout)
+        self._mended_in_batch += faults
+        conflicts = self._conflicts_of(faults)
         for conflict in conflicts:
             conflict.repaired = True
         return conflicts
 
-    def _conflicts_of(self, faults: list[Fault]) -> list[Conflict]:
-        return conflicts_of(faults, self._sites, self._when, self._ranks.rank)
+    def _unreported(self, silent: list[Fault]) -> list[Fault]:
+        """A silent fault comes again in every step, and working out its advice is slow."""
+        keyed = [((fault.nearest.key, *(write.place.key for write in fault.writes)), fault) for fault in silent]
+        fresh = [fault for key, fault in keyed if key not in self._silent_reported]
+        self._silent_reported.update(key for key, _ in keyed)
+        return fresh
+
+    def _conflicts_of(self, faults: list[Fault], cause: Cause | None = None) -> list[Conflict]:
+        edits = {}
+        with self._gaps.guarding("work out an edit"):
+            edits = self._mending.advice(faults, self._tracer.trace, self._layout)
+        return conflicts_of(faults, self._sites, self._when, self._ranks.rank, edits, cause)
 
     def _announce_if_new(self, fault: Fault) -> None:
         if self._ranks.rank is not None:

@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 
 from lightning_inplace._torch.devices import is_capturing
 from lightning_inplace._torch.state import without_function_modes
+from lightning_inplace.diagnosis.carriers import cause_of
 from lightning_inplace.diagnosis.conflicts import distinct
 from lightning_inplace.diagnosis.sites import Sites
-from lightning_inplace.errors import InplaceError, add_advice, fault_behind
+from lightning_inplace.errors import InplaceError, add_advice, fault_behind, text_of
 from lightning_inplace.gaps import Gaps, logging_io_errors
 from lightning_inplace.options import Options
 from lightning_inplace.output import notices
@@ -32,13 +33,16 @@ from lightning_inplace.source.source_file import Unprovable
 from lightning_inplace.source.trace import Tracer
 from lightning_inplace.text import short_path
 from lightning_inplace.tracking import routing
+from lightning_inplace.tracking.faults import freed_faults
 from lightning_inplace.tracking.inplace_uses import InplaceUses
 from lightning_inplace.tracking.interception import Coverage, Interception
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.lost_writes import LostWrites
 from lightning_inplace.tracking.naming import Names
+from lightning_inplace.tracking.node_log import NodeLog
 from lightning_inplace.tracking.observer import Intervention, Observer, Observers
 from lightning_inplace.tracking.places import LOOP_SCOPE, Call, ModuleInfo
+from lightning_inplace.tracking.reach import FailedPass
 from lightning_inplace.tracking.recorder import Recorder
 from lightning_inplace.tracking.records import Fault
 from lightning_inplace.tracking.saving import SaveHooks
@@ -80,10 +84,11 @@ class Run:
             Tracer(self.ledger, self._names),
             Profiler(self.ledger, self._names, self._observers),
         )
+        self._node_log = NodeLog()
         sites, self.patches = Sites(self._names), PatchSet(self._names)
         self.mending = Mending(self.ledger, self._names, sites, self.patches)
         self._reporting = Reporting(
-            front_end, not options.fix, sites, self.patches, self._uses, self._profiler, self.ranks, self.gaps
+            front_end, options, sites, self.patches, self._uses, self._profiler, self.ranks, self.gaps
         )
         self.findings = Findings(
             options.fix, sites, self._tracer, self.patches, self.mending, self._reporting, self.ranks, self.gaps
@@ -151,6 +156,7 @@ class Run:
         self.findings.begin_batch(when)
         self.mending.begin_batch()
         self._tracer.begin_batch()
+        self._node_log.begin_batch()
 
     def restart_batch(self) -> None:
         """The batch is going to run again. Its patches stay."""
@@ -158,6 +164,7 @@ class Run:
         self._lost_writes.take_faults()
         self.findings.discard()
         self._tracer.begin_batch()
+        self._node_log.begin_batch()
 
     def intercept(
         self,
@@ -301,17 +308,24 @@ class Run:
         self._uses.begin_batch()
         if batch is not None:
             self.ledger.label_batch(batch[1].contents.tensors, batch[1].array_addresses)
-            self.findings.set_batch(batch[1], BatchLayout.of(batch[0], self.ledger) if self.options.fix else None)
-        observers: list[Observer] = [self._uses]
+            self.findings.set_batch(batch[1], BatchLayout.of(batch[0], self.ledger))
+        observers: list[Observer] = [self._uses, self._node_log, self._tracer]
         observers += [self._lost_writes] if self.options.check_silent else []
-        observers += [self._tracer] if self.options.fix else []
         if profiles and self.options.profile and self.is_tracking:
             observers.append(self._profiler.begin(("",) if self._front_end.model_is_step else ()))
         return observers
 
-    def _explain(self, faults: list[Fault], torch_message: str) -> Exception:
+    def _explain(self, faults: list[Fault], torch_message: str, failed: FailedPass | None) -> Exception:
         self._join_ranks()
-        error = self.findings.explain(faults, torch_message)
+        cause = None
+        if failed is not None:
+            index = self._node_log.index()
+            faults = faults or freed_faults(failed, index)
+            with self.gaps.guarding("find what carries the stale graph"):
+                cause = cause_of(faults, failed, index, self.ledger, self._names)
+        for fault in faults:
+            fault.node = None  # the faults are kept, and a node would keep its whole graph
+        error = self.findings.explain(faults, torch_message, cause)
         if not self._front_end.replays:
             self._settle(exchanges=True)
         return error
@@ -341,6 +355,7 @@ class Run:
         self._end_profile(succeeded)
         self._note_compiled_code()
         self._settle(exchanges=False)
+        self.findings.revise_advice()
         self._reporting.report.tracked_batches += 1 if self.is_tracking and not is_empty else 0
         self.ledger.label_batch([], [])
         self.findings.set_batch(None, None)
@@ -455,5 +470,5 @@ def _report_in(folder: str | None) -> str | None:
 
 
 def _describe(error: BaseException) -> str:
-    text = error.torch_message if isinstance(error, InplaceError) else str(error)
+    text = error.torch_message if isinstance(error, InplaceError) and error.torch_message else text_of(error)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

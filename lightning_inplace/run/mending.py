@@ -47,6 +47,15 @@ class Mending:
             if rule not in self._patches.rules:
                 self._patches.add(rule, extra_bytes)
 
+    def advice(self, faults: list[Fault], trace: Trace, layout: BatchLayout | None) -> dict[Fault, str]:
+        """The edit for each fault that a patch can mend. A refused write has one only once the step has run on."""
+        mendable = [fault for fault in faults if is_patchable(fault) and fault.writes]
+        pairs = [(rule_for(fault, self._sites), fault) for fault in mendable]
+        pairs = [(rule, fault) for rule, fault in pairs if fault.save is not None or rule in self._patches.rules]
+        on_batch = [(rule, fault) for rule, fault in pairs if fault.save and fault.save.storage.owner is Owner.BATCH]
+        batch_rules = [Rule(Action.COPY_BATCH.value, rule.write, site=rule.site) for rule, _ in on_batch if layout]
+        return self.source_fix.advice(pairs, batch_rules, trace, layout) if pairs else {}
+
     def is_new(self, fault: Fault) -> bool:
         return rule_for(fault, self._sites) not in self._reported
 

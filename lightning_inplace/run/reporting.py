@@ -9,6 +9,7 @@ from lightning_inplace.diagnosis.conflicts import merge
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.errors import InplaceWarning
 from lightning_inplace.gaps import Gaps, logging_io_errors
+from lightning_inplace.options import Options
 from lightning_inplace.output.findings import fold
 from lightning_inplace.output.message import describe, error_text
 from lightning_inplace.profiling.profiler import Profiler
@@ -30,7 +31,7 @@ class Reporting:
     def __init__(
         self,
         front_end: FrontEnd,
-        offers_fix: bool,
+        options: Options,
         sites: Sites,
         patches: PatchSet,
         uses: InplaceUses,
@@ -40,7 +41,7 @@ class Reporting:
     ) -> None:
         self._front_end, self._sites, self._patches, self._uses = front_end, sites, patches, uses
         self._profiler, self._ranks, self._gaps = profiler, ranks, gaps
-        self._offer = front_end.fix_option if offers_fix else ""
+        self._offer, self._check_silent = "" if options.fix else front_end.fix_option, options.check_silent
         self._publisher: Publisher | None = None
         self.report = Report()
         self.diff_bytes = b""
@@ -100,7 +101,7 @@ class Reporting:
 
     def _audit(self, conflicts: list[Conflict]) -> list[AuditEntry]:
         uses, is_reliable = list(self._uses.uses.values()), not self._gaps.records_are_unreliable
-        return audit_of(uses, conflicts, self._patches.patches(), self._sites, is_reliable)
+        return audit_of(uses, conflicts, self._patches.patches(), self._sites, is_reliable, self._check_silent)
 
     def _own_publisher(self) -> "Publisher | None":
         if self._publisher is None and self._front_end.open_publisher is not None:

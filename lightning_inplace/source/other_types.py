@@ -13,6 +13,31 @@ def other_types(expression: ast.expr, program: Program) -> set[type]:
     return set(_types_of(expression, program, set()))
 
 
+def dtype_may_vary(operand: ast.expr, program: Program, seen: frozenset[str] = frozenset()) -> bool:
+    """True if a branch that has not run can give this operand a tensor, whose dtype is then unknown."""
+    scope = next(each for each in program.ancestors(operand) if isinstance(each, (ast.FunctionDef, ast.Module)))
+    for node in ast.walk(operand):
+        if isinstance(node, ast.IfExp) and any(_is_idle_call(branch, program) for branch in (node.body, node.orelse)):
+            return True
+        if isinstance(node, ast.Name) and node.id not in seen:
+            for value in (value for target, value in assignments_in(scope) if ast.unparse(target) == node.id):
+                is_on_branch = any(isinstance(each, ast.If) for each in program.ancestors(value))
+                if is_on_branch and _is_idle_call(value, program):
+                    return True
+                if dtype_may_vary(value, program, seen | {node.id}):
+                    return True
+    return False
+
+
+def _is_idle_call(value: ast.expr, program: Program) -> bool:
+    return isinstance(value, ast.Call) and not program.runs_at(value) and not _calls_a_layer(value)
+
+
+def _calls_a_layer(value: ast.expr) -> bool:
+    """A layer that is only sometimes applied, as in `if self.down: x = self.down(x)`, keeps the dtype."""
+    return ast.unparse(getattr(value, "func", value)).startswith("self.")
+
+
 def _types_of(value: ast.expr, program: Program, seen: set[str]) -> Iterator[type]:
     match value:
         case ast.Constant(constant) | ast.UnaryOp(operand=ast.Constant(constant)):

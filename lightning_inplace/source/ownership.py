@@ -24,8 +24,9 @@ def mentions(name: str, tree: ast.AST) -> list[ast.Name]:
 class Ownership:
     """Answers whether anything but one expression, name or argument can reach a storage."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, private_parameter: tuple[ast.AST, str] | None = None) -> None:
+        self._program, self._private_parameter = program, private_parameter
+        self._variants: dict[ast.AST, Ownership] = {}
         self._readers: dict[tuple[CodeType, int], bool] = {}
         self._verdicts: dict[tuple[ast.expr, int | None], bool] = {}
 
@@ -97,7 +98,7 @@ class Ownership:
         if not isinstance(call.result, Storage):
             return False
         if call.forward is not None:
-            return self._returns_private(call.forward)
+            return self._returns_private(call)
         origin = program.origin(call.result)
         if origin in call.exposed:
             return False
@@ -124,7 +125,7 @@ class Ownership:
             return False
         origin = program.origin(result)
         if run.forward is not None:
-            return index is None and self._returns_private(run.forward)
+            return index is None and self._returns_private(run)
         if origin in run.exposed or [program.origin(each) for each in storages_in(run.result)].count(origin) > 1:
             return False
         if origin.born >= run.place.serial:
@@ -132,10 +133,21 @@ class Ownership:
         carriers = program.carriers(expression, run, origin) or []
         return len(carriers) == 1 and self.is_private(carriers[0])
 
-    def _returns_private(self, code: CodeType) -> bool:
-        function = self._program.file(code.co_filename).function_of(code)
-        values = [node.value for node in ast.walk(function) if isinstance(node, ast.Return)] if function else []
-        return bool(values) and all(value is not None and self.is_private(value) for value in values)
+    def _returns_private(self, call: Execution) -> bool:
+        """A `forward` that hands back its argument, as one that works in place does, is as private as that was."""
+        code = call.forward
+        function = self._program.file(code.co_filename).function_of(code) if code else None
+        if code is None or function is None:
+            return False
+        values = [node.value for node in ast.walk(function) if isinstance(node, ast.Return)]
+        passes_on = code.co_argcount > 1 and call.args == [call.result] and self.has_private_input(call)
+        prover = self._assuming_private(function, code.co_varnames[1]) if passes_on else self
+        return bool(values) and all(value is not None and prover.is_private(value) for value in values)
+
+    def _assuming_private(self, function: ast.FunctionDef, parameter: str) -> "Ownership":
+        if function not in self._variants:
+            self._variants[function] = Ownership(self._program, private_parameter=(function, parameter))
+        return self._variants[function]
 
     def _is_last_use(self, use: ast.Name) -> bool:
         statement = self._program.statement_of(use)
@@ -182,7 +194,7 @@ class Ownership:
             heads = [parent.test] if isinstance(parent, ast.If) else getattr(parent, "items", [parent])
             if parent is not function and not all(self._keeps_sole(name, head) for head in heads):
                 return False
-        return False
+        return (function, name) == self._private_parameter
 
     def _is_local(self, name: str, statement: ast.stmt) -> bool:
         """True if no other function can read the variable that the statement knows by this name."""
@@ -208,7 +220,7 @@ class Ownership:
             for each in mentions(name, tree)
         )
 
-    def _is_only_read_by(self, run: Execution, call: ast.AST, argument: ast.expr) -> bool:
+    def is_only_read_by(self, run: Execution, call: ast.AST, argument: ast.expr) -> bool:
         """True if the `forward` of the module that is called keeps no alias of this argument."""
         if run.forward is None or argument not in getattr(call, "args", ()):
             return False
@@ -255,7 +267,7 @@ class Ownership:
             returned = [program.origin(each) for each in storages_in(run.result)]
             if given is None or not returned:
                 return False
-            if program.origin(given) in run.exposed and not self._is_only_read_by(run, user, value):
+            if program.origin(given) in run.exposed and not self.is_only_read_by(run, user, value):
                 return False
             if program.origin(given) in returned and not (isinstance(user, ast.expr) and self._leaves_no_alias(user)):
                 return False

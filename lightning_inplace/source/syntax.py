@@ -81,18 +81,3 @@ def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast
             yield from _unpacked(*pair)
     else:
         yield target, value
-
-
-def later_reader(instruction: Instruction) -> tuple[str, int] | None:
-    """The name of a call's first argument, and a line of the same function that reads that name afterwards."""
-    around = nodes_around(instruction)
-    call = around[0] if around else None
-    function = next((node for node in around if isinstance(node, ast.FunctionDef)), None)
-    if not (function and isinstance(call, ast.Call) and call.args and isinstance(argument := call.args[0], ast.Name)):
-        return None
-    statement = next(node for node in around if isinstance(node, ast.stmt))
-    uses = [node for node in ast.walk(function) if isinstance(node, ast.Name) and node.id == argument.id]
-    uses = [use for use in uses if use is not argument and use.lineno >= statement.lineno]
-    # On one line, the right side is read before the left side is bound.
-    first = min(uses, key=lambda use: (use.lineno, isinstance(use.ctx, ast.Store)), default=None)
-    return (argument.id, first.lineno) if first and isinstance(first.ctx, ast.Load) else None

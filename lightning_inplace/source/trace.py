@@ -51,6 +51,7 @@ class Execution:
     # For a module.
     forward: CodeType | None = None  # its code, if that is not torch's own and is all that the call runs
     has_hooks: bool = False
+    seen_by_hooks: set[Storage] = field(default_factory=set)
     is_sealed: bool = False  # it is a library's, and when it returned, none of its modules held on to its results
     is_sequential: bool = False
     parent: "Execution | None" = None  # the module call that this one was made in
@@ -145,7 +146,13 @@ class Tracer(Observer):
             run.result, run.last_serial = self._outline(result), self._ledger.serial
 
     def saved(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
-        here = operation.place.innermost
+        # If a library saved it, the line that can be edited is the user's call of the library.
+        place = operation.place
+        here = (
+            place.innermost
+            if is_users(place.innermost[0].co_filename)
+            else next((each for each in place.stack() if is_users(each[0].co_filename)), None)
+        )
         on_lines = (run for run in reversed(list(self._open.values())) if run.between is not None)
         self.trace.savers[operation.place] = next((run for run in on_lines if run.place.innermost == here), None)
 
@@ -191,8 +198,11 @@ class Tracer(Observer):
         forward = self._bare_forward(call)
         if self._open and (forward is None or not is_plumbing(forward.co_filename)):
             origins = [self._origin(tensor) for tensor in tensors_in(value)]
+            has_hooks = (module := self._names.module(call.module.name)) is not None and has_forward_hooks(module)
             for run in list(self._open.values()):
                 run.exposed.update(origins)
+                if has_hooks:
+                    run.seen_by_hooks.update(map(self._ledger.storage_of, tensors_in(value)))
 
     def _is_sealed(self, call: Call, run: Execution) -> bool:
         """A library's source is too indirect to follow, so for its models the attributes and hooks are looked at."""
@@ -203,9 +213,11 @@ class Tracer(Observer):
         if file is None or is_plumbing(file) or is_users(file):
             return False
         results = set(storages_in(run.result))
+        if results & run.seen_by_hooks:
+            return False
         for each in module.modules():
             held = tensors_in(list(vars(each).values()), depth=3)
-            if has_forward_hooks(each) or any(self._ledger.find(tensor) in results for tensor in held):
+            if any(self._ledger.find(tensor) in results for tensor in held):
                 return False
         return True
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_inplace._torch.devices import StreamOrdered, is_capturing
 from lightning_inplace._torch.state import without_dispatch_modes
-from lightning_inplace._torch.tensors import extent, is_dense, without_repeats
+from lightning_inplace._torch.tensors import is_dense, is_freed, without_repeats
 
 # A piece needs a few 64-bit temporaries of its length, so this bounds the memory that a checksum takes.
 _MOST_ELEMENTS_AT_ONCE = 1 << 18
@@ -18,10 +18,7 @@ _POSITION_FACTOR, _MIX_FACTOR = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 
 def checksum(tensor: Tensor) -> StreamOrdered | None:
     """None if the values cannot be read."""
-    # Sharding frees a parameter's storage while tensors still point into it.
-    if not is_dense(tensor) or extent(tensor) * tensor.element_size() > tensor.untyped_storage().nbytes():
-        return None
-    if is_capturing():
+    if not is_dense(tensor) or is_freed(tensor) or is_capturing():
         return None
     with without_dispatch_modes():
         total = torch.zeros((), dtype=torch.int64, device=tensor.device)

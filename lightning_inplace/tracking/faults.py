@@ -5,13 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_inplace._torch.tensors import base_of, shape_of, storage_bytes, version_of, viewed_bytes
+from lightning_inplace._torch.graph import has_freed_saves
+from lightning_inplace._torch.tensors import base_of, is_parameter, shape_of, storage_bytes, version_of, viewed_bytes
 from lightning_inplace.errors import version_message
 from lightning_inplace.tracking.checksums import checksum, has_changed
 from lightning_inplace.tracking.ledger import Ledger, describe_write
+from lightning_inplace.tracking.node_log import NodeIndex
 from lightning_inplace.tracking.operations import Operation
-from lightning_inplace.tracking.reach import BackwardPass, Reader, leaves_behind, readers
-from lightning_inplace.tracking.records import Fault, Owner, Save, Storage
+from lightning_inplace.tracking.reach import BackwardPass, FailedPass, Reader, executed_nodes, leaves_behind, readers
+from lightning_inplace.tracking.records import Fault, Owner, Save, Storage, Write
 
 
 def take_checksums(storage: Storage, check_silent: bool) -> None:
@@ -48,7 +50,9 @@ def overwritten_fault(ledger: Ledger, save: Save, reader: Reader, backward: Back
     writes = [write for write in save.later_writes() if write.counted]
     fault = _fault_of(ledger, save, reader.node, backward)
     fault.writes, fault.possible, fault.needed_by = writes, not reader.certain, reader.name
-    fault.beside = is_part_of_storage(save) and values_have_changed(save) is False
+    is_part = is_part_of_storage(save)
+    fault.values_are_intact = (is_part or save.storage.owner is Owner.PARAMETER) and values_have_changed(save) is False
+    fault.beside = is_part and fault.values_are_intact
     if (tensor := save.held()) is not None:
         fault.current_version = version_of(tensor)
     else:
@@ -71,7 +75,10 @@ def faults_in_reach(ledger: Ledger, passes: Sequence[BackwardPass]) -> list[Faul
     if failed is not None:
         found[failed] = Reader(found[failed].node if failed in found else None, certain=True)
         stale += [] if failed in stale else [failed]
-    return [overwritten_fault(ledger, save, found[save], passes[-1]) for save in stale if save in found]
+    faults = {save: overwritten_fault(ledger, save, found[save], passes[-1]) for save in stale if save in found}
+    for save, fault in faults.items():
+        fault.node = found[save].node
+    return list(faults.values())
 
 
 def faults_behind_error(ledger: Ledger, passes: Sequence[BackwardPass], operation: Operation) -> list[Fault]:
@@ -94,7 +101,22 @@ def refused_fault(ledger: Ledger, operation: Operation, message: str) -> Fault:
         writes = [storage.last_write for storage in storages if storage and storage.last_write][:1]
     else:
         writes = [describe_write(operation, tensor) for tensor in (operation.targets or operation.tensors)[:1]]
-    return Fault(None, writes, operation.place, refusal=message, obstacle=operation.obstacle)
+    fault = Fault(None, writes, operation.place, refusal=message, obstacle=operation.obstacle)
+    for target in (operation.targets or operation.tensors)[:1]:
+        fault.origin, fault.to_parameter = ledger.storage_of(target).origin, is_parameter(target)
+    return fault
+
+
+def freed_faults(failed: FailedPass, index: NodeIndex) -> list[Fault]:
+    """A fault for each node whose saves an earlier backward pass has freed."""
+    faults = []
+    for node in executed_nodes(failed.backward):
+        place = index.place_of(node)
+        # This pass has freed the saves of the nodes that it ran before it failed.
+        if (place is None or place.read_by not in (None, failed.place)) and has_freed_saves(node):
+            writes = [Write(place.read_by)] if place and place.read_by else []
+            faults.append(Fault(None, writes, place or failed.place, is_freed=True, node=node))
+    return sorted(faults, key=lambda fault: -fault.nearest.serial) or [Fault(None, [], failed.place, is_freed=True)]
 
 
 def unchecked_read_fault(operation: Operation, tensor: Tensor, storage: Storage, obstacle: str) -> Fault:

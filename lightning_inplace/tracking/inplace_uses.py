@@ -54,6 +54,7 @@ class InplaceUses(Observer):
         if was_saved and not use.was_saved:
             use.was_saved = True
             self._untested.append(use)
+        use.is_uncounted |= was_saved and not write.counted
         use.copies_input |= any(_is_copy_of_input(save, operation, tensor) for save in operation.saves)
         if not (write.shape_only or use.copies_input):
             use.batch_bytes += viewed_bytes(tensor)

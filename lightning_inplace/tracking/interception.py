@@ -26,7 +26,7 @@ from lightning_inplace.tracking.places import BACKWARD_SCOPE, Call
 from lightning_inplace.tracking.reach import BackwardPass
 from lightning_inplace.tracking.recorder import Recorder
 from lightning_inplace.tracking.threads import EngineThreads, ThreadState
-from lightning_inplace.tracking.transparency import RecursionRoom, as_called_from
+from lightning_inplace.tracking.transparency import RecursionRoom, as_called_from, unwrapped_function
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -102,7 +102,9 @@ class Interception(TorchFunctionMode):
         return threads.state() if threads is not None and threads.owner is self else None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, frame = describe(function), sys._getframe().f_back
+        frame = sys._getframe().f_back
+        function = unwrapped_function(function, frame)
+        op = describe(function)
         if is_tracing():
             return function(*args, **(kwargs or {}))
         call = as_called_from(frame, function)

@@ -18,6 +18,7 @@ from lightning_inplace._torch.tensors import (
     version_of,
 )
 from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import LiveSaves, Owner, Save, Storage, Write
 
 
@@ -32,6 +33,7 @@ class Ledger:
         self.serial = 0
         self.batch_start = 0  # the last serial number before the current batch
         self.update_start = 0  # the same for the current update, which may take several batches
+        self.backward_place: Place | None = None  # the latest outermost backward pass
         self._optimizer_steps: dict[int, tuple[weakref.ref[torch.optim.Optimizer], int]] = {}
         self._storages: dict[int, Storage] = {}
         self._batch_addresses: list[range] = []

@@ -31,6 +31,8 @@ class LostWrites(Observer):
         untyped = storage()
         if not (storage.born and operation.targets) or write.by_out or write.shape_only:
             return
+        if write.place.in_stock_module:  # a network that is called for its side effects may end in such a layer
+            return
         # A storage that borrows its memory, or shares it, can die while the written values live on.
         if type(tensor) in PLAIN_TYPES and isinstance(untyped, UntypedStorage) and untyped.resizable():
             # Ctrl-C is lost if it arrives inside a callback that is written in Python. So this one is a lazy chain of

@@ -138,7 +138,7 @@ class Intervention:
         return None
 
     def prepare_retry(self, operation: Operation) -> Retry | None:
-        """A call that is in place because of an `inplace` flag is about to run. Returns what to do if it is refused."""
+        """A write is about to run. Returns what to do if PyTorch refuses it."""
         return None
 
     def check_operation(self, operation: Operation, result: object) -> Fault | None:

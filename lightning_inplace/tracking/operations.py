@@ -16,10 +16,12 @@ from lightning_inplace.tracking.records import Save
 
 _METADATA = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__len__"}
 _BACKWARD = {"backward", "grad"}  # seen where they enter the engine
-_NO_VALUES_WRITTEN = {"requires_grad_", "detach_", "share_memory_", "rename_", "_coalesced_"}
+_NO_VALUES_WRITTEN = {"detach_", "share_memory_", "rename_", "_coalesced_"}
 _AUGMENTED = re.compile(r"__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)|setitem)__")
 _SHAPE_ONLY = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"}
 NORMALISATIONS = {"batch_norm", "instance_norm"}
+# What these return cannot be written to, so the line that called them belongs in the diagnosis of a refused write.
+ORIGINS = {"requires_grad_", "chunk", "split", "split_with_sizes", "unbind"}
 _EXPORTS = {"numpy", "__array__", "__dlpack__"}
 
 
@@ -44,6 +46,7 @@ BUFFER_BROADCAST = Op("DDP buffer broadcast", may_write=True, opaque=True)
 _ATTRIBUTES = {
     ("__get__", "grad"): READ_GRAD,
     ("__get__", "data"): Op("data"),
+    ("__set__", "requires_grad"): Op("requires_grad_"),
     ("__set__", "data"): Op("data=", writes=True),
 }
 
@@ -56,6 +59,8 @@ def describe(function: Callable[..., Any]) -> Op | None:
         return _ATTRIBUTES.get((name, getattr(function.__self__, "__name__", "")))  # type: ignore[attr-defined]
     if name in _METADATA or name in _BACKWARD or name in _NO_VALUES_WRITTEN:
         return None
+    if name in ORIGINS:
+        return Op(name)
     writes = bool(_AUGMENTED.fullmatch(name)) or (name.endswith("_") and not name.endswith("__"))
     return Op(name, writes, name in _SHAPE_ONLY, name in _EXPORTS, may_write_arguments(function))
 

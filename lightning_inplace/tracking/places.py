@@ -64,6 +64,7 @@ class Place:
     """One execution of one operation. `first_node` to `end_node` are the sequence numbers of the nodes that it made."""
 
     end_node: float = float("inf")
+    read_by: "Place | None" = None  # the latest backward pass that read what it saved
 
     def __init__(self, call: Call, frame: FrameType | None, op: str, serial: int, first_node: int) -> None:
         self.call = call

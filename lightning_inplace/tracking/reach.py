@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 
 from lightning_inplace._torch.graph import node_number, packed_values_of, stagger_release
 from lightning_inplace._torch.tensors import node_of
+from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import Save
 
 WATCHED_SAVES = "lightning_inplace.watched"
@@ -28,6 +29,14 @@ class BackwardPass:
     failed_save: Save | None = None
     # For each set of optimizers that have stepped, the nodes known to lead to none of their weights.
     unstepped_nodes: dict[frozenset[int], set[Any]] = field(default_factory=dict)
+
+
+@dataclass
+class FailedPass:
+    """A backward pass that has just raised, and where it was called."""
+
+    backward: BackwardPass
+    place: Place
 
 
 @dataclass
@@ -47,7 +56,7 @@ def readers(passes: Iterable[BackwardPass], saves: list[Save]) -> dict[Save, Rea
     wanted, found = set(saves), {}
     sealed: list[Any] = []  # nodes that do not show what they hold
     for backward in passes if saves else ():
-        for node in _executed(backward):
+        for node in executed_nodes(backward):
             if type(node).__name__ in ("CopySlices", "CppFunction"):
                 sealed.append(node)
             for save in _saves_of(node):
@@ -81,7 +90,7 @@ def _node_of(edge: Any) -> Any:
     return node_of(edge) if isinstance(edge, Tensor) else edge.node
 
 
-def _executed(backward: BackwardPass) -> set[Any]:
+def executed_nodes(backward: BackwardPass) -> set[Any]:
     pending = [node for node in map(_node_of, backward.roots) if node is not None]
     parents: dict[Any, list[Any]] = {node: [] for node in pending}
     while pending:

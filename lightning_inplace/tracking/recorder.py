@@ -22,19 +22,24 @@ from lightning_inplace._torch.state import (
     top_hooks,
     without_function_modes,
 )
-from lightning_inplace._torch.tensors import node_of, tensors_in, version_of
-from lightning_inplace.errors import STANDARD_SENTENCE, InplaceError, refusal_kind
+from lightning_inplace._torch.tensors import is_dense, node_of, tensors_in, version_of
+from lightning_inplace.errors import FREED_SENTENCE, STANDARD_SENTENCE, InplaceError, refusal_kind
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.faults import faults_behind_error, refused_fault, take_checksums
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Intervention, Observers, Retry
-from lightning_inplace.tracking.operations import COMPILED_CALL, Op, Operation
+from lightning_inplace.tracking.operations import BACKWARD, COMPILED_CALL, ORIGINS, SCRIPT_CALL, Op, Operation
+from lightning_inplace.tracking.reach import FailedPass
 from lightning_inplace.tracking.records import Fault, Storage
 from lightning_inplace.tracking.saving import PackHook, SaveHooks
 from lightning_inplace.tracking.threads import ThreadState
 
-# Makes the error to raise, given the faults and PyTorch's message.
-Explain = Callable[[list[Fault], str], Exception]
+_IN_TRANSFORM = "Code inside a torch.func transform ran untracked, so silent faults in it were not looked for."
+_IN_TORCHSCRIPT = "TorchScript code ran, and silent faults inside it were not looked for."
+_UNREADABLE = "A write that moves no version hit a saved tensor whose values cannot be compared, such as a sparse one."
+
+# Makes the error to raise, given the faults, PyTorch's message, and the backward pass if one has failed.
+Explain = Callable[[list[Fault], str, FailedPass | None], Exception]
 
 
 class _BeforeWrite(NamedTuple):
@@ -82,6 +87,7 @@ class Recorder:
         """Unless `hooked`, saves stay with autograd, and a custom Function's are adopted afterwards."""
         began, observers = perf_counter(), self._observers
         if in_func_transform():  # torch.func forbids hooks, and PyTorch's own check stays on
+            self._note_unseen(_IN_TRANSFORM)
             return function(*args, **kwargs)
         try:
             with without_function_modes():
@@ -90,12 +96,13 @@ class Recorder:
                 operation = Operation(
                     op, args, kwargs, state.call, frame, self._ledger.next_serial(), bool(state.passes)
                 )
+                if op is BACKWARD and len(state.passes) == 1:
+                    self._ledger.backward_place = operation.place
                 if observers.starting:
                     observers.tell(observers.starting, operation)
                 may_write = operation.targets or op.may_write or operation.statistics
                 before = self._prepare_writes(operation) if may_write else None
-                has_flag = operation.targets and (kwargs.get("inplace") or state.call.flagged_input)
-                retry = self._intervention.prepare_retry(operation) if has_flag else None
+                retry = self._intervention.prepare_retry(operation) if len(operation.targets) == 1 else None
         except Exception:
             self._gaps.internal_error("record an operation")
             operation = None
@@ -105,6 +112,8 @@ class Recorder:
             with without_function_modes():
                 self._fail_if_unsafe(self._intervention.check_read_in_backward, operation)
             args, kwargs = operation.args, operation.kwargs
+        if op is SCRIPT_CALL:
+            self._note_unseen(_IN_TORCHSCRIPT)
         can_save = (is_grad_enabled() or op.opaque) and hooks_are_allowed()
         top = top_hooks() if can_save else None
         hook = None
@@ -124,11 +133,11 @@ class Recorder:
                 raise
             raise explained from None
         finally:
+            state.operation = outer
             # Ctrl-C may have come before the push.
             if hook is not None and (top := top_hooks()) is not None and top[0] is hook:
                 pop_hooks()
                 hook.operation = None
-            state.operation = outer
         began = perf_counter()
         with without_function_modes():
             self._conclude(operation, result, before, adopt=can_save and hook is None)
@@ -159,6 +168,10 @@ class Recorder:
         finally:
             hook.operation = None
 
+    def _note_unseen(self, sentence: str) -> None:
+        if self._explain is not None and self._check_silent:
+            self._gaps.add(sentence)
+
     def _call_or_retry(self, operation: Operation, function: Callable[..., Any], retry: Retry) -> Any:
         try:
             return function(*operation.args, **operation.kwargs)
@@ -176,10 +189,10 @@ class Recorder:
             fault = check(*details)
         except Exception as error:
             self._gaps.internal_error("check that a repair is safe")
-            raise RuntimeError("lightning-inplace could not check that its repair of this step is safe") from error
+            raise InplaceError("lightning-inplace could not check that its repair of this step is safe") from error
         if fault is not None:
             if self._explain is not None:
-                raise self._explain([fault], fault.refusal)
+                raise self._explain([fault], fault.refusal, None)
             raise RuntimeError(f"{fault.refusal}\n\nlightning-inplace: not repaired: {fault.obstacle}.")
 
     def _explained(self, state: ThreadState, operation: Operation, error: RuntimeError) -> Exception | None:
@@ -189,11 +202,14 @@ class Recorder:
             with without_function_modes(), self._gaps.guarding("diagnose the error"):
                 if STANDARD_SENTENCE in message:
                     faults = faults_behind_error(self._ledger, state.passes, operation)
+                elif FREED_SENTENCE in message and operation.op is BACKWARD:
+                    faults = []
                 elif refusal_kind(message):
                     faults = [refused_fault(self._ledger, operation, message)]
                 else:
                     return None
-                return self._explain(faults, message)
+                failed = FailedPass(state.passes[-1], operation.place) if operation.op is BACKWARD else None
+                return self._explain(faults, message, failed)
         return None
 
     def _prepare_writes(self, operation: Operation) -> dict[int, _BeforeWrite]:
@@ -229,6 +245,8 @@ class Recorder:
                 before and (operation.targets or operation.statistics)
             ) or operation.read_versions() != operation.versions:
                 self._record_writes(operation, before or {})
+            elif operation.op.name in ORIGINS and operation.tensors:
+                self._ledger.storage_of(operation.tensors[0]).origin = operation.place
             elif operation.op.exports or operation.op.name == "data":
                 self._record_alias(operation)
             if operation.backed_up:
@@ -269,6 +287,8 @@ class Recorder:
             else:
                 counted = old != new and not (storage.has_data_alias and is_predicted)
             write = self._ledger.add_write(operation, tensor, storage, counted)
+            if not counted and before.saved_tensor is not None and not is_dense(before.saved_tensor):
+                self._note_unseen(_UNREADABLE)
             if not operation.statistics:
                 self._observers.tell(self._observers.wrote, operation, write, tensor, storage)
 

@@ -71,6 +71,7 @@ class Storage(weakref.ref[Any]):
     writes: "dict[object, Write] | None" = None  # the latest from each site, while saves are alive
     last_write: "Write | None" = None
     exposure: Place | None = None  # where it was handed to code that writes unseen, such as NumPy
+    origin: Place | None = None  # where it was last split into views, or made a leaf
     has_data_alias = False
     overwrite: "Overwrite | None" = None
 
@@ -204,6 +205,11 @@ class Fault:
     silent: bool = False
     possible: bool = False
     beside: bool = False  # the save is part of a storage, and its own values are intact
+    values_are_intact: bool = False  # the writes have left every value as it was
+    origin: Place | None = None  # of a refused write's target
+    to_parameter: bool = False  # a refused write's target is one
+    is_freed: bool = False  # `nearest` saved it, and the backward pass in `writes` has freed it
+    node: Any = None  # the node that holds the save, only until the failure is diagnosed
     had_backup: bool = False
     from_earlier_batch: bool = False
     from_earlier_update: bool = False  # the weights that it was computed from have been updated since
@@ -222,6 +228,7 @@ class InplaceUse:
     producer: str  # what made the tensor that it overwrites
     was_saved: bool = False
     was_tested: bool = False  # a whole backward pass has run since it first overwrote a saved tensor
+    is_uncounted: bool = False  # it has written to a saved tensor with no new version
     copies_input: bool = False
     kept: bool = False
     spared_bytes: int = 0

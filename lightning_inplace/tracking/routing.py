@@ -26,7 +26,9 @@ from lightning_inplace.tracking.threads import ThreadState
 
 StepListener = Callable[[Optimizer], None]
 
-_OTHER_THREAD = "Modules ran on another thread, as under nn.DataParallel, and were not tracked there."
+_OTHER_THREAD = (
+    "Modules or backward passes ran on another thread, as under nn.DataParallel, and were not tracked there."
+)
 _OTHERS_COMPILED = "Another thread ran compiled code. For that time, module calls and backward passes were not seen."
 _NESTED = "Another guard or tracker took over for a while, so that part of the run is in its report."
 
@@ -61,7 +63,7 @@ def stop(interception: Interception) -> None:
     """Safe to call twice, and after Ctrl-C has cut any of our own code short."""
     was_active = interception.is_active
     interception.activate(False)
-    if was_active and interception.state.operation is None:
+    if was_active and len(_thread.interceptions) <= 1:  # else they may be those of an outer run's operation
         drop_own_hooks()
     _ATTRIBUTES.release(interception)
     _COMPILER.release(interception)
@@ -104,18 +106,21 @@ def _routed(method: Callable[..., Any], **options: Any) -> Handler:
 
     def handle(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         current = _current()
-        if current is None and method is Interception.call_module:
-            _note_other_thread(args[0])
-        if current is None or not current[0].is_active or is_tracing():
+        if current is None and method in (Interception.call_module, _run_backward):
+            _note_other_thread(args[0] if method is Interception.call_module else None)
+        if current is None or not current[0].is_active:
             return original(*args, **kwargs)
+        if is_tracing():  # a tracer names its values after the calling frame's variables, which must not be the mode's
+            return current[0].call_without_mode(current[1], original, args, kwargs)
         return method(*current, original, args, kwargs, **options)
 
     return handle
 
 
-def _note_other_thread(module: torch.nn.Module) -> None:
+def _note_other_thread(module: torch.nn.Module | None) -> None:
+    """With no module, it was a backward pass."""
     for interception in list(_started):
-        if interception.coverage.scopes is None and interception.names.knows(module):
+        if interception.coverage.scopes is None and (module is None or interception.names.knows(module)):
             interception.gaps.add(_OTHER_THREAD)
 
 
@@ -136,6 +141,11 @@ def _lifted() -> Iterator[None]:
 def _call_lifted(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
     with _lifted():
         return original(*args, **kwargs)
+
+
+def _script(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    with _lifted():
+        return original(*args, **targets.script_keywords(kwargs, added_frames=2))  # this one, and its wrapper
 
 
 def _run_backward(
@@ -190,9 +200,8 @@ def _enter_compiled(caller: FrameType, runs_eagerly: bool) -> None:
 
 
 def _optimizer_stepped(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-    if not torch.compiler.is_compiling():  # a counter inside a compiled optimizer would recompile it every step
-        for listener in list(_thread.step_listeners):
-            listener(args[0])
+    for listener in list(_thread.step_listeners):
+        listener(args[0])
     return original(*args, **kwargs)
 
 
@@ -209,9 +218,10 @@ _ATTRIBUTES = Replacements(
         # Transformer layers ask this before their fused path, and skipping that path would change their results.
         targets.HAS_TORCH_FUNCTION: _routed(Interception.call_without_mode),
         targets.DISABLE_HOOKS: _disable_hooks,
-        # These two keep the functions that they find, which must be torch's own.
+        # These keep the functions that they find, which must be torch's own.
         targets.MODULE_COMPILE: _call_lifted,
-        targets.JIT_SCRIPT: _call_lifted,
+        targets.JIT_SCRIPT: _script,
+        targets.EXPORT: _call_lifted,
     }
     | ({targets.SAVE_FOR_BACKWARD: _routed(Interception.save_for_backward)} if targets.APPLY_IS_NATIVE else {})
 )

@@ -144,6 +144,7 @@ class SaveHooks:
 
     def _note_read(self, save: Save) -> None:
         save.first_read = save.first_read or self._ledger.serial
+        save.place.read_by = self._ledger.backward_place
         if self._observers.unpacked:
             self._observers.tell(self._observers.unpacked, save)
 

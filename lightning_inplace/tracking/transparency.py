@@ -1,16 +1,22 @@
 """Hides the frames that tracking adds to the stack, where they would change what a program does."""
 
 import ast
+import gc
+import os
 import sys
 from collections.abc import Callable
-from functools import partial
-from types import CodeType, FrameType, FunctionType
+from functools import lru_cache, partial
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from lightning_inplace.origins import STAND_IN_NAME
 
+_NATIVE_TYPES = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType}
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _MOST_CACHED_CALLERS = 20_000
 _FRAMES_PER_MODULE_CALL = 4
 _FRAMES_PER_OPERATION = 60
@@ -28,6 +34,39 @@ _TEMPLATE = _stand_in_template()
 _DISPATCH_CODE = handle_torch_function.__code__
 # By the caller's code id and offset. The caller's code is kept too, so that its id is not reused.
 _stand_ins: dict[tuple[int, int], tuple[CodeType, CodeType]] = {}
+
+
+def unwrapped_function(function: Any, frame: FrameType | None) -> Any:
+    """The function that really handed itself to the mode.
+
+    Torch hands over whatever stands under the function's name. If that is another library's wrapper, it has run
+    already, and calling it would run it twice.
+    """
+    if type(function) in _NATIVE_TYPES:
+        return function
+    code = getattr(function, "__code__", None)
+    if frame is not None and frame.f_code is _DISPATCH_CODE and frame.f_back is not None:
+        running = frame.f_back.f_code
+        if (
+            code is running
+            or not _is_torchs(running.co_filename)
+            or (isinstance(code, CodeType) and _is_torchs(code.co_filename))
+        ):
+            return function
+        return _function_of(running) or function
+    if type(function).__module__.startswith("torch") or (isinstance(code, CodeType) and _is_torchs(code.co_filename)):
+        return function
+    names = (name for name, value in vars(Tensor).items() if value is function)
+    return getattr(Tensor.__base__, next(names, ""), function)
+
+
+def _is_torchs(file: str) -> bool:
+    return file.startswith(_TORCH_FOLDER)
+
+
+@lru_cache(maxsize=256)
+def _function_of(code: CodeType) -> FunctionType | None:
+    return next((each for each in gc.get_referrers(code) if type(each) is FunctionType and each.__code__ is code), None)
 
 
 def as_called_from(frame: FrameType | None, function: Callable[..., Any]) -> Callable[..., Any]:

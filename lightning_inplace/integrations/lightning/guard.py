@@ -4,10 +4,10 @@ import os
 import weakref
 from typing import Any
 
+import pytorch_lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_inplace import environment
-from lightning_inplace.integrations.lightning import internals
 from lightning_inplace.integrations.lightning.fit import GuardedFit
 from lightning_inplace.integrations.lightning.handover import Handover
 from lightning_inplace.options import DEFAULT_STEPS, Options, check_switch
@@ -16,10 +16,8 @@ from lightning_inplace.report import Report
 # Outside the checkpoint's callback states, so that it loads with no warning where the guard is absent.
 CHECKPOINT_KEY = "lightning_inplace"
 
-_OtherCallback: Any = internals.standalone_callback_class()
 
-
-class InplaceGuard(Callback, _OtherCallback):  # type: ignore[misc]
+class InplaceGuard(Callback, pytorch_lightning.Callback):  # type: ignore[misc, unused-ignore]
     """Names the lines behind an in-place autograd error, and on request repairs the step and trains on.
 
     Args:
@@ -71,7 +69,7 @@ class InplaceGuard(Callback, _OtherCallback):  # type: ignore[misc]
             self._report = self._fit.run.report
         return self._report
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
         self._close(None)
         if _chosen(trainer) is not self:
             return

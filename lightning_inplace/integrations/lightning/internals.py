@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, reduce
-from importlib import import_module
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -21,15 +20,6 @@ _NEEDED = (
     "fit_loop.epoch_loop.manual_optimization.optim_step_progress",
     "fit_loop.epoch_loop._results",
 )
-
-
-def standalone_callback_class() -> type:
-    """`pytorch_lightning.Callback`, imported so that Lightning's messages stay on the logger that has them."""
-    messages: Any = import_module("lightning_utilities.core.rank_zero")
-    logger = messages.log
-    callback: type = import_module("pytorch_lightning").Callback
-    messages.log = logger
-    return callback
 
 
 def missing_name(trainer: Trainer) -> str | None:

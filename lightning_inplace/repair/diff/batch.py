@@ -2,8 +2,7 @@
 
 import ast
 import inspect
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, UserDict
 from dataclasses import dataclass, is_dataclass
 from typing import NamedTuple
 
@@ -37,8 +36,8 @@ class BatchLayout:
         items: dict[object, object] = {_WHOLE: batch}
         if isinstance(batch, (tuple, list)):
             items = dict(enumerate(batch))
-        elif isinstance(batch, Mapping):
-            items = dict(batch)
+        elif isinstance(batch, (dict, UserDict)):
+            items = dict(dict.items(batch if isinstance(batch, dict) else batch.data))
         elif is_dataclass(batch):
             items = {name: getattr(batch, name, None) for name in batch.__dataclass_fields__}
         contents = BatchContents.of(batch)

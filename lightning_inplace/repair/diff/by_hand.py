@@ -23,6 +23,8 @@ def _instruction(rule: Rule, saved_in_hooks: set[Rule], names: Names) -> str | N
         return _with_module("{}.inplace = False", rule.write.module, names)
     if rule.action == Action.SWITCH_ARGUMENT:
         return f"# by hand: pass inplace=False at {where}"
+    if rule.action == Action.COPY_VIEW:
+        return f"# by hand: clone the piece before {where} writes to it"
     if rule.action == Action.COPY_BATCH:
         return f"# by hand: at the start of training_step, clone the batch tensor that {where} overwrites"
     if rule.save is None:

@@ -5,8 +5,11 @@ from enum import Enum, auto
 
 from lightning_inplace.origins import installed_package, is_users
 from lightning_inplace.source.program import Node, Program
-from lightning_inplace.source.source_file import NO_FILE, Unprovable
+from lightning_inplace.source.source_file import Unprovable
 from lightning_inplace.source.syntax import Span, span_of
+
+# The text of an `EXPAND` edit whose result is cast back, as the in-place form would have done.
+KEEP_DTYPE = "keep the dtype"
 
 
 class Change(Enum):
@@ -33,10 +36,7 @@ class Edit:
 
 
 def edit_of(program: Program, node: Node, change: Change, text: str = "") -> Edit:
-    file = program.file_of(node)
-    path = file.path
-    if not file.is_on_disk:
-        raise Unprovable(NO_FILE)
+    path = program.file_of(node).path
     if not is_users(path):
         raise Unprovable(f"the code is in the installed package {installed_package(path) or path}")
     return Edit(path, span_of(node), change, text)

@@ -6,10 +6,10 @@ from types import NoneType
 
 from torch.nn import functional
 
-from lightning_inplace.diagnosis.cures import ARITHMETIC, OTHERS, VIEWS
-from lightning_inplace.repair.diff.edits import Change, Edit, edit_of
+from lightning_inplace.repair.diff.edits import KEEP_DTYPE, Change, Edit, edit_of
 from lightning_inplace.repair.diff.switches import inplace_argument
-from lightning_inplace.source.other_types import other_types
+from lightning_inplace.source.operators import ARITHMETIC, OTHERS, VIEWS
+from lightning_inplace.source.other_types import dtype_may_vary, other_types
 from lightning_inplace.source.ownership import Ownership
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import Unprovable
@@ -68,7 +68,9 @@ class Overwrites:
             same = isinstance(node.op, (ast.Add, ast.Sub, ast.Mult, ast.Div)) or (
                 plain and isinstance(node.op, ast.Pow)
             )
-            return [edit_of(program, node, Change.EXPAND)] if same and ownership.is_sole(node.target.id, node) else []
+            if not (same and ownership.is_sole(node.target.id, node)):
+                return []
+            return [edit_of(program, node, Change.EXPAND, KEEP_DTYPE if dtype_may_vary(node.value, program) else "")]
         if not isinstance(node, ast.Call):
             return []
         op, statement = write.place.op, program.parents[node]
@@ -83,6 +85,8 @@ class Overwrites:
             or (op in VIEWS and len(hazard.writes) == 1 and hazard.storage.last_write is write)
         )
         if not (same and isinstance(node.func, ast.Attribute) and node.func.value in program.operands(node, runs[0])):
+            return []
+        if op in ARITHMETIC and any(dtype_may_vary(argument, program) for argument in node.args):
             return []
         target, rename = node.func.value, edit_of(program, node, Change.DROP_UNDERSCORE)
         if isinstance(statement, ast.Expr) and isinstance(target, ast.Name):
@@ -109,7 +113,8 @@ class Overwrites:
             storages = [program.operands(node, run).get(operand) for operand in operands]
             origins = {program.origin(storage) for storage in storages if storage is not None}
             returned = {program.origin(storage) for storage in storages_in(run.result)}
-            if None in storages or origins & (returned | run.exposed):
+            is_only_read = all(self._ownership.is_only_read_by(run, node, operand) for operand in operands)
+            if None in storages or origins & returned or (origins & run.exposed and not is_only_read):
                 return []
             given |= origins
         # This also finds a write by a later operand, as in `x * relu_(x)`, which the clone would come too early for.
@@ -158,7 +163,8 @@ class Overwrites:
         return [edit_of(program, statement, Change.INSERT_BEFORE, f"{target.id} = {target.id}.clone()")]
 
     def _saver(self, hazard: Hazard) -> ast.expr | None:
-        node, run = self._program.node_of(hazard.place), hazard.run
+        run = hazard.run
+        node = self._program.node_of(run.place if run else hazard.place)
         if run is None or run not in self._program.runs_at(node):
             return None
         # The patch also copies what the line's other branch saves.

@@ -6,7 +6,7 @@ from typing import Any
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from lightning_inplace.repair.diff.edits import Change, Edit
+from lightning_inplace.repair.diff.edits import KEEP_DTYPE, Change, Edit
 from lightning_inplace.source.source_file import SourceFile, Unprovable
 from lightning_inplace.text import short_path
 
@@ -95,7 +95,12 @@ def _changed(node: Any, edit: Edit) -> cst.CSTNode:
     operator, value = _OPERATORS[type(node.operator)], node.value
     is_product = isinstance(value, cst.BinaryOperation) and isinstance(value.operator, _PRODUCTS)
     binds_tighter = isinstance(value, _ATOMS + _NUMBERS) or (is_product and operator in (cst.Add, cst.Subtract))
-    total = cst.BinaryOperation(node.target.deep_clone(), operator(), value if binds_tighter else _bracketed(value))
+    total: cst.BaseExpression = cst.BinaryOperation(
+        node.target.deep_clone(), operator(), value if binds_tighter else _bracketed(value)
+    )
+    if edit.text == KEEP_DTYPE:
+        dtype = cst.Attribute(node.target.deep_clone(), cst.Name("dtype"))
+        total = cst.Call(cst.Attribute(_bracketed(total), cst.Name("to")), [cst.Arg(dtype)])
     return cst.Assign([cst.AssignTarget(node.target)], total, node.semicolon)
 
 

@@ -8,15 +8,17 @@ from lightning_inplace.repair.diff.batch import BatchLayout, batch_edits
 from lightning_inplace.repair.diff.by_hand import instructions_for
 from lightning_inplace.repair.diff.edits import Edit
 from lightning_inplace.repair.diff.overwrites import Hazard, Overwrites
+from lightning_inplace.repair.diff.pieces import piece_edits
 from lightning_inplace.repair.diff.switches import argument_edit, clone_at_call, constructor_edits
 from lightning_inplace.repair.diff.unified_diff import Diff, diff_of
+from lightning_inplace.repair.diff.wording import in_words
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.rules import Rule, Spot
 from lightning_inplace.report import Action
 from lightning_inplace.source.flags import idle_callers_look_safe, may_change_later
 from lightning_inplace.source.ownership import Ownership
 from lightning_inplace.source.program import Program
-from lightning_inplace.source.source_file import Unprovable
+from lightning_inplace.source.source_file import NO_FILE, Unprovable
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.text import location
 from lightning_inplace.tracking.naming import Names
@@ -25,6 +27,7 @@ from lightning_inplace.tracking.records import Fault, Owner, Write
 # For each rule, the edits that make it needless, or else why there are none.
 Plan = dict[Rule, list[Edit] | str]
 
+_MOST_EDITS_IN_WORDS = 40
 _NO_EVIDENCE = "the patch comes from a checkpoint, or the write itself was not seen"
 
 
@@ -88,18 +91,67 @@ class SourceFix:
                 raise Unprovable(f"for the write at {location(rule.site)}, {edits}")
             for edit in edits:
                 by_file[edit.file].add(edit)
+        if not by_file:
+            raise Unprovable(_NO_EVIDENCE)
         files = [program.file(path) for path in by_file]
+        if not all(file.is_on_disk for file in files):
+            raise Unprovable(NO_FILE)
         return diff_of({file.path: (file.content, rewrite(file, by_file[file.path])) for file in files})
+
+    def advice(
+        self, faults: list[tuple[Rule, Fault]], batch_rules: list[Rule], trace: Trace, layout: BatchLayout | None
+    ) -> dict[Fault, str]:
+        """For each fault, the edit that the diff makes or would make, in words. It changes nothing here."""
+        patches = self._patches.with_rules([*(rule for rule, _ in faults), *batch_rules])
+        trial = SourceFix(self._names, patches)
+        trial._traces, trial._layouts = [*self._traces], [*self._layouts]
+        trial._mended = {rule: replace(each, hazards=dict(each.hazards)) for rule, each in self._mended.items()}
+        trial.add_evidence(faults, trace, layout)
+        sentences = trial._sentences()
+        return {fault: sentences.get(rule, "") for rule, fault in faults}
+
+    def _sentences(self) -> dict[Rule, str]:
+        program, sentences = Program(self._names, self._traces), {}
+        worded: dict[frozenset[Edit], str] = {}
+        plan = self._plan(program)
+        for rule in self._mended:
+            # A write to the batch is mended by its own edit together with the one that protects the data set.
+            batch_rule = Rule(Action.COPY_BATCH.value, rule.write)
+            own, for_batch = plan.get(rule, ""), plan.get(batch_rule, [])
+            edits = frozenset(
+                [] if isinstance(own, str) else [*own, *([] if isinstance(for_batch, str) else for_batch)]
+            )
+            try:
+                if edits and edits not in worded and len(worded) < _MOST_EDITS_IN_WORDS:
+                    worded[edits] = in_words(edits, program)
+            except Unprovable:
+                pass
+            sentences[rule] = worded.get(edits) or self._without_edit(rule)
+        return sentences
+
+    def _without_edit(self, rule: Rule) -> str:
+        """Both ways named here keep every alias as it is, so neither can change a value."""
+        if rule.save is None:
+            return ""
+        (*_, line) = instructions_for([rule], self._saved_in_hooks(), self._names)
+        way = (
+            "let fix=True repair it"
+            if line.startswith("#")
+            else f"call `{line.partition('  #')[0]}`, or let fix=True repair it"
+        )
+        return f"no edit to these lines is sure to keep every value, as other code may hold the tensor. So {way}."
 
     def instructions(self) -> list[str]:
         """What to do by hand when there is no diff."""
-        outside_forward = {
+        return instructions_for(self._patches.in_force, self._saved_in_hooks(), self._names)
+
+    def _saved_in_hooks(self) -> set[Rule]:
+        hazards = ((rule, hazard) for rule, mended in self._mended.items() for hazard in mended.hazards.values())
+        return {
             rule
-            for rule, mended in self._mended.items()
-            for hazard in mended.hazards.values()
+            for rule, hazard in hazards
             if not any(code.co_name == "forward" for code, _ in hazard.place.instructions)
         }
-        return instructions_for(self._patches.in_force, outside_forward, self._names)
 
     def _plan(self, program: Program) -> Plan:
         ownership, patches = Ownership(program), self._patches
@@ -130,6 +182,8 @@ class SourceFix:
             )
         if mended is None or mended.write is None:
             raise Unprovable(_NO_EVIDENCE)
+        if rule.action == Action.COPY_VIEW:
+            return piece_edits(program, mended.write)
         obstacle = None
         if mended.write.by_module_flag and module in switched:
             try:

@@ -3,6 +3,7 @@
 import logging
 import weakref
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator
 from enum import Enum
 from functools import partial
@@ -23,7 +24,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_inplace._torch.modules import own_buffers, own_children, own_parameters
 from lightning_inplace._torch.tensors import raw_storage, viewed_bytes
 from lightning_inplace.repair.batch import BATCH, BatchCopy
-from lightning_inplace.repair.contents import CONTAINERS, attributes_of, contents_of, is_record, refill, slots_of
+from lightning_inplace.repair.contents import (
+    CONTAINERS,
+    attributes_of,
+    contents_of,
+    is_record,
+    is_writable,
+    refill,
+    slots_of,
+)
 from lightning_inplace.repair.kept_tensor import KeptTensor
 from lightning_inplace.repair.replay.randomness import keep_generator, keep_randomness
 from lightning_inplace.tracking.observer import Observer
@@ -206,15 +215,21 @@ class Snapshot(Observer):
             items, what, depth = vars(value).values(), OPTIMIZER_STATE, _DEEPEST_NESTING
             most_bytes, most_items = 0, inf
         elif isinstance(value, CONTAINERS):
-            self._containers.append((value, list(value.items()) if isinstance(value, dict) else list(value)))
-            if len(value) <= most_items:
-                items = value.values() if isinstance(value, dict) else value
+            # One copy is made and then read, since another thread may be filling a replay buffer.
+            contents = (
+                list(value.items() if isinstance(value, OrderedDict) else dict.items(value))
+                if isinstance(value, dict)
+                else list(value)
+            )
+            self._containers.append((value, contents))
+            if len(contents) <= most_items:
+                items = [item for _, item in contents] if isinstance(value, dict) else contents
         elif isinstance(value, tuple):
             items = value if len(value) <= most_items else ()
         elif isinstance(value, numpy.ndarray):
-            if value.flags.writeable and value.nbytes <= MOST_ATTRIBUTE_BYTES:
+            if is_writable(value) and value.nbytes <= MOST_ATTRIBUTE_BYTES:
                 self._restorers.append(partial(numpy.copyto, value, value.copy()))
-            elif value.flags.writeable and not isinstance(value, numpy.memmap):  # a file may be of any size
+            elif is_writable(value) and not isinstance(value, numpy.memmap):  # a file may be of any size
                 self._large_arrays.append(value)
         elif is_record(value.__class__):
             slots = slots_of(value)

@@ -1,0 +1,142 @@
+"""Finds where a loss's graph runs into its stale part, and decides what cutting it there would do to training."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_inplace._torch.graph import node_number, stagger_release
+from lightning_inplace.report import Cure
+from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.node_log import NodeIndex
+from lightning_inplace.tracking.places import Place
+
+# The node that uses a value, and the node that made it.
+Edge = tuple[Any, Any]
+
+
+@dataclass
+class Cut:
+    """The edges through which a loss reaches its stale part, and who would lose or keep gradient without them.
+
+    With no `edges`, no cut leaves anything to train. `cure` is None if the graph cannot decide.
+    """
+
+    cure: Cure | None
+    edges: list[Edge] = field(default_factory=list)
+    losers: list[Tensor] = field(default_factory=list)
+    learners: list[Tensor] = field(default_factory=list)
+    is_from_earlier_batch: bool = False
+    is_of_weights_alone: bool = False
+
+
+class LossGraph:
+    """The graph behind a failed backward pass. No walk here recurses, so its depth is no danger."""
+
+    def __init__(self, roots: Iterable[Any], index: NodeIndex) -> None:
+        self.roots, self.index = list(roots), index
+        self.children: dict[Any, list[Any]] = {}
+        self.parents: dict[Any, list[Any]] = {root: [] for root in self.roots}
+        pending = list(self.parents)
+        while pending:
+            node = pending.pop()
+            self.children[node] = [child for child, _ in node.next_functions if child is not None]
+            for child in self.children[node]:
+                if child not in self.parents:
+                    self.parents[child] = []
+                    pending.append(child)
+                self.parents[child].append(node)
+        stagger_release(self.children)
+        self.weights: dict[Any, Tensor] = {
+            node: node.variable
+            for node, children in self.children.items()
+            if not children and hasattr(node, "variable")
+        }
+
+    def above(self, nodes: Iterable[Any]) -> set[Any]:
+        """These nodes, and all that were computed from them."""
+        return _closure(nodes, self.parents.__getitem__)
+
+    def below(self, nodes: Iterable[Any], without: Iterable[Edge] = ()) -> set[Any]:
+        cut = set(without)
+        return _closure(nodes, lambda node: [child for child in self.children[node] if (node, child) not in cut])
+
+    def weights_in(self, nodes: set[Any]) -> list[Tensor]:
+        return [weight for node, weight in self.weights.items() if node in nodes]
+
+    def edges_into(self, part: set[Any]) -> list[Edge]:
+        edges = {(parent, node) for node in part for parent in self.parents[node] if parent not in part}
+        return sorted(edges, key=lambda edge: (node_number(edge[0]), node_number(edge[1])))
+
+    def places_of(self, nodes: Iterable[Any]) -> list[Place]:
+        """Oldest first."""
+        places = {place for node in nodes if node not in self.weights and (place := self.index.place_of(node))}
+        return sorted(places, key=lambda place: place.serial)
+
+
+def find_cut(graph: LossGraph, stale: set[Any], changed_at: int, ledger: Ledger, optimizers: list[Optimizer]) -> Cut:
+    """`changed_at` is the serial number at which the part became stale. `optimizers` are all that exist."""
+
+    def made_by(serial: int) -> set[Any]:
+        """The nodes that existed by then. One whose operation was not seen is older than any that was."""
+        places = ((node, graph.index.place_of(node)) for node in graph.children if node not in graph.weights)
+        return {node for node, place in places if place is None or place.serial <= serial}
+
+    tainted, earlier = graph.above(stale), made_by(ledger.batch_start)
+    if stale <= earlier and not earlier.intersection(graph.roots):
+        stepped = ledger.optimizers_stepped_after(ledger.batch_start)
+        return _decide(
+            graph,
+            Cut(None, graph.edges_into(tainted & earlier), is_from_earlier_batch=True),
+            ledger,
+            optimizers,
+            stepped,
+        )
+    stepped = ledger.optimizers_stepped_after(min((place.serial for place in graph.places_of(stale)), default=0))
+    waiting = _weights_of(optimizer for optimizer in optimizers if optimizer not in stepped)
+    # The cut goes as near to the loss as it can. It spares the weights that have yet to step, and what is fresh.
+    fresh = graph.children.keys() - made_by(changed_at) - tainted - graph.weights.keys()
+    part = tainted - graph.above([*fresh, *(node for node, weight in graph.weights.items() if id(weight) in waiting)])
+    if not optimizers or not stale <= part or part.intersection(graph.roots):
+        return Cut(
+            Cure.RECOMPUTE, losers=[each for each in graph.weights_in(graph.below(stale)) if id(each) in waiting]
+        )
+    return _decide(graph, Cut(None, graph.edges_into(part)), ledger, optimizers, stepped)
+
+
+def _decide(graph: LossGraph, cut: Cut, ledger: Ledger, optimizers: list[Optimizer], stepped: list[Optimizer]) -> Cut:
+    behind = graph.below(made for _, made in cut.edges)
+    cut.losers, cut.learners = graph.weights_in(behind), graph.weights_in(graph.below(graph.roots, without=cut.edges))
+    learning = {id(weight) for weight in cut.learners}
+    # An optimizer that has stepped will step again, if the sound part of this loss gives its weights gradient.
+    to_step = [each for each in optimizers if each not in stepped or _weights_of([each]) & learning]
+    to_train = _weights_of(to_step) if optimizers else {id(weight) for weight in graph.weights.values()}
+    starved = [weight for weight in cut.losers if id(weight) in to_train and id(weight) not in learning]
+    places = graph.places_of(behind)
+    is_known = all(graph.index.place_of(made) is not None for _, made in cut.edges)
+    recent = {place.key for place in graph.index.places if place.serial > ledger.batch_start}
+    is_carried_on = cut.is_from_earlier_batch and any(place.key in recent for place in places)
+    # Data goes through a layer, or is mixed in anew in each batch. A penalty on the weights does neither.
+    cut.is_of_weights_alone = is_known and not is_carried_on and not any(place.in_stock_module for place in places)
+    trains_losers = any(id(weight) in to_train for weight in cut.losers)
+    if starved or not cut.learners or (cut.is_of_weights_alone and trains_losers):
+        cut.cure, cut.losers = Cure.RECOMPUTE, starved or cut.losers
+    elif is_known or not trains_losers:
+        cut.cure = Cure.DETACH
+    return cut
+
+
+def _weights_of(optimizers: Iterable[Optimizer]) -> set[int]:
+    return {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
+
+
+def _closure(nodes: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> set[Any]:
+    reached = set(nodes)
+    pending = list(reached)
+    while pending:
+        fresh = [node for node in neighbours(pending.pop()) if node not in reached]
+        reached.update(fresh)
+        pending += fresh
+    return reached

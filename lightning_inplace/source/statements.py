@@ -1,0 +1,139 @@
+"""The user's statements behind an operation, and the names through which one statement hands a value to another."""
+
+import ast
+import copy
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from lightning_inplace.origins import is_users
+from lightning_inplace.report import Frame
+from lightning_inplace.source.syntax import Span, assignments_in, frame_at, nodes_around, span_of
+from lightning_inplace.tracking.places import Instruction, Place
+
+_ADDERS = ("append", "appendleft", "extend", "add", "push", "insert")
+_DROPS_THE_GRAPH = {"item", "detach", "data", "tolist", "numpy", "shape", "size", "device", "dtype"}
+_ONLY_SHOWS = ("print", "float", "int", "len", "log", "log_dict", "add_scalar", "info", "format")
+
+
+@dataclass(frozen=True)
+class Statement:
+    """One statement of the user's that was running. `around` goes from the running expression out to the file's top."""
+
+    file: str
+    node: ast.stmt = field(compare=False)
+    span: Span
+    around: tuple[ast.expr | ast.stmt, ...] = field(compare=False)
+
+    @property
+    def scope(self) -> ast.AST:
+        """Its function, or at the top level of a script, its outermost statement."""
+        return next((each for each in self.around if isinstance(each, ast.FunctionDef)), self.around[-1])
+
+    @property
+    def loops(self) -> list[ast.stmt]:
+        """Innermost first."""
+        return [each for each in self.around if isinstance(each, (ast.For, ast.While)) and each is not self.node]
+
+    def frame(self, marked: ast.expr | ast.stmt | None = None) -> Frame:
+        return frame_at(self.file, span_of(marked or self.node), getattr(self.scope, "name", "<module>"))
+
+    def targets(self) -> list[ast.expr]:
+        """The variables, attributes and containers that it puts its value into."""
+        match self.node:
+            case ast.Assign(targets):
+                return [leaf for target in targets for leaf in _leaves(target)]
+            case ast.AugAssign(target) | ast.AnnAssign(target):
+                return _leaves(target)
+            case ast.Expr(ast.Call(ast.Attribute(container, method))) if method in _ADDERS:
+                return _leaves(container)
+        return []
+
+    def with_replaced(self, replacements: dict[ast.expr, str]) -> str:
+        """Its source on one line, with some of its expressions written otherwise."""
+        by_span = {span_of(node): text for node, text in replacements.items()}
+
+        class Replacer(ast.NodeTransformer):
+            def visit(self, node: ast.AST) -> ast.AST:
+                text = by_span.get(span_of(node)) if isinstance(node, ast.expr) else None
+                return self.generic_visit(node) if text is None else ast.parse(text, mode="eval").body
+
+        text = ast.unparse(Replacer().visit(copy.deepcopy(self.node)))
+        return re.sub(r"tuple\(\((each.detach\(\) for each in [\w.]+)\)\)", r"tuple(\1)", text)  # as people write it
+
+
+class Statements:
+    """Finds the statements behind places. It remembers each instruction, so it must not outlive one diagnosis."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int], Statement | None] = {}
+
+    def of(self, place: Place) -> list[Statement]:
+        """Outermost first. Frames with no source are left out."""
+        found = []
+        for code, offset in reversed(list(place.stack())):
+            if (id(code), offset) not in self._known:
+                self._known[id(code), offset] = _statement_at((code, offset)) if is_users(code.co_filename) else None
+            found.append(self._known[id(code), offset])
+        return list(dict.fromkeys(filter(None, found)))
+
+
+def _statement_at(instruction: Instruction) -> Statement | None:
+    around = tuple(nodes_around(instruction))
+    node = next((each for each in around if isinstance(each, ast.stmt)), None)
+    return None if node is None else Statement(instruction[0].co_filename, node, span_of(node), around)
+
+
+def holders_of(statements: list[Statement]) -> set[str]:
+    """The names that may hold what these statements computed: their targets, and whatever those are then put into."""
+    holders = {key_of(target) for statement in statements for target in statement.targets()}
+    moves = [move for scope in {statement.scope for statement in statements} for move in _moves_in(scope)]
+    while fresh := {target for target, sources in moves if sources & holders} - holders:
+        holders |= fresh
+    return holders
+
+
+def uses_of(holders: set[str], tree: ast.AST) -> list[ast.expr]:
+    """The expressions in the tree that read one of the holders, and keep its graph."""
+    if isinstance(tree, ast.Attribute) and tree.attr in _DROPS_THE_GRAPH:
+        return []
+    if isinstance(tree, ast.Call) and key_of(tree.func).lstrip(".") in _ONLY_SHOWS:
+        return []
+    if isinstance(tree, (ast.Name, ast.Attribute, ast.Subscript)) and key_of(tree) in holders:
+        return [tree] if isinstance(tree.ctx, ast.Load) else []
+    children = [] if isinstance(tree, ast.JoinedStr) else ast.iter_child_nodes(tree)
+    return [use for child in children for use in uses_of(holders, child)]
+
+
+def key_of(expression: ast.expr) -> str:
+    """What two mentions of one holder have in common. An attribute's owner may go by several names."""
+    match expression:
+        case ast.Subscript(container) | ast.Starred(container):
+            return key_of(container)
+        case ast.Attribute(attr=name):
+            return f".{name}"
+    return getattr(expression, "id", "")
+
+
+def _leaves(target: ast.expr) -> list[ast.expr]:
+    if isinstance(target, (ast.Tuple, ast.List)):
+        return [leaf for item in target.elts for leaf in _leaves(item)]
+    return [target]
+
+
+def _moves_in(scope: ast.AST) -> Iterator[tuple[str, set[str]]]:
+    """Each place where values are only passed on, as the key that gets them and the keys that they come from."""
+    pairs = list(assignments_in(scope))
+    for node in ast.walk(scope):
+        match node:
+            case ast.Call(ast.Attribute(container, method), [*_, value]) if method in _ADDERS:
+                pairs.append((container, value))
+            case ast.For(target, source) | ast.comprehension(target, source):
+                is_zip = isinstance(source, ast.Call) and key_of(source.func) == "zip"
+                items, sources = _leaves(target), source.args if is_zip else [source]  # type: ignore[attr-defined]
+                pairs += zip(items, sources, strict=False) if len(items) == len(sources) else []
+    for target, value in pairs:
+        sources = {
+            key_of(leaf) for leaf in _leaves(value) if isinstance(leaf, (ast.Name, ast.Attribute, ast.Subscript))
+        }
+        yield from ((key_of(leaf), sources) for leaf in _leaves(target))

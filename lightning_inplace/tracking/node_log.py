@@ -1,0 +1,51 @@
+"""Which operation made each node of the graph. It keeps no node and no tensor, only places."""
+
+from bisect import bisect_right
+from collections import deque
+from typing import Any
+
+from lightning_inplace._torch.graph import node_number
+from lightning_inplace._torch.state import next_node_number
+from lightning_inplace.tracking.observer import Observer
+from lightning_inplace.tracking.operations import BACKWARD, Operation
+from lightning_inplace.tracking.places import Place
+
+_MOST_PLACES_IN_A_BATCH = 200_000
+
+
+class NodeLog(Observer):
+    """The places of the operations that made nodes in this batch, the one before, and the first.
+
+    A graph that is kept too long fails in the very next batch, or else was built once, before the loop.
+    """
+
+    def __init__(self) -> None:
+        self._batches: list[deque[Place]] = [deque(maxlen=_MOST_PLACES_IN_A_BATCH)]
+
+    def begin_batch(self) -> None:
+        if self._batches[-1]:
+            # A plain loop's batch is known to have begun only after its first lines, so one more is kept.
+            self._batches[1:] = [*self._batches[1:][-2:], deque(maxlen=_MOST_PLACES_IN_A_BATCH)]
+
+    def finished(self, operation: Operation, result: object) -> None:
+        end = next_node_number()
+        if end > operation.first_node and not operation.in_backward and operation.op is not BACKWARD:
+            operation.place.end_node = end
+            self._batches[-1].append(operation.place)
+
+    def index(self) -> "NodeIndex":
+        return NodeIndex([place for batch in self._batches for place in batch])
+
+
+class NodeIndex:
+    """Looks up the place that made a node."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self.places = sorted(places, key=lambda place: place.first_node)
+        self._starts = [place.first_node for place in self.places]
+
+    def place_of(self, node: Any) -> Place | None:
+        """None for a node that was made before tracking began, or too long ago."""
+        number = node_number(node)
+        index = bisect_right(self._starts, number) - 1
+        return self.places[index] if index >= 0 and number < self.places[index].end_node else None
