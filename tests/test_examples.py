@@ -88,6 +88,25 @@ def test_plain_loop(run):
     assert added_lines(Path("inplace/fix.diff").read_text()) == ["out = out + x"]
 
 
+def test_the_actor_critic_is_not_patched_and_learns_once_the_advice_is_followed(run, capsys):
+    with pytest.raises(InplaceError) as raised:
+        run("actor_critic.py")
+    failed = Report.load("inplace")
+    assert (failed.status, failed.patches) == ("failed", [])
+    assert {(each.kind, each.carrier, each.cure) for each in failed.conflicts} == {
+        ("optimizer_step", "advantage", "detach")
+    }
+    number, edited = re.search(r"actor_critic.py:(\d+)\s+becomes\s+`(.+?)`", str(raised.value)).groups()
+    lines = (EXAMPLES / "actor_critic.py").read_text().splitlines()
+    faulty = lines[int(number) - 1]
+    lines[int(number) - 1] = faulty.replace(faulty.strip(), edited)
+    Path("followed.py").write_text("\n".join(lines))
+    run(Path("followed.py").resolve())
+    first, last = re.search(r"The mean reward rose from (\S+) to (\S+)", capsys.readouterr().out).groups()
+    assert float(first) < 0.4 < 0.8 < float(last)
+    assert Report.load("inplace").status == "ok"
+
+
 @pytest.mark.slow
 def test_hydra():
     """Hydra takes over the process's logging, so it gets a process of its own."""
