@@ -19,10 +19,15 @@ pytestmark = [
 @pytest.mark.parametrize(
     "files",
     [
-        ["trust/on_device_threads.py", "repair/test_patches_after_tracking.py", "tracking/test_silent_faults.py"],
-        ["integrations/test_every_front_end.py", "tracking/test_healthy_runs_unchanged.py"],
+        ["integrations/test_every_front_end.py"],
+        [
+            "trust/on_device_threads.py",
+            "repair/test_patches_after_tracking.py",
+            "tracking/test_healthy_runs_unchanged.py",
+            "tracking/test_silent_faults.py",
+        ],
     ],
-    ids=["threads, patches and silent faults", "the table of faults and healthy runs"],
+    ids=["the table of faults", "threads, patches, healthy runs and silent faults"],
 )
 def test_they_pass_on_device_threads(files, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(TESTS / "trust"), prepend=":")
