@@ -160,23 +160,23 @@ def build(step):
 
 FAULTS = [
     (flag, "inplace_flag", True, "before the ReLU"),
-    (functional_flag, "inplace_flag", True, "pass inplace=False"),
-    (flag_with_reader, "inplace_flag", True, "would change the maths"),
+    (functional_flag, "inplace_flag", True, "F.leaky_relu(hidden, inplace=False)"),
+    (flag_with_reader, "inplace_flag", True, "becomes `hidden = self.first(x).tanh().clone()"),
     (augmented, "augmented_assignment", True, "hidden = hidden - (x + 1)"),
-    (underscore, "underscore_method", True, "`clamp` without the underscore"),
-    (detached, "underscore_method", True, "clone the result of the saving line"),
-    (slices, "augmented_assignment", True, "hidden = hidden.clone()"),
-    (out_argument, "out_argument", True, "drop out="),
+    (underscore, "underscore_method", True, "becomes `hidden = hidden.clamp(max=1)"),
+    (detached, "underscore_method", True, "becomes `hidden = self.first(x).exp().clone()"),
+    (slices, "augmented_assignment", True, "becomes `hidden = self.first(x).softmax(1).clone()"),
+    (out_argument, "out_argument", True, "becomes `hidden = self.first(scratch.clone())"),
     (sibling, "sibling_view", True, "values are intact"),
-    (shape_only, "shape_only", True, "`hidden = hidden.unsqueeze(0)`"),
+    (shape_only, "shape_only", True, "becomes `hidden = hidden.unsqueeze(0)"),
     (batch_tensor, "batch", True, "data set"),
     (buffer, "buffer", True, "`scale`"),
     (parameter, "parameter", False, "`last.weight`"),
-    (custom_function, "augmented_assignment", True, "out of place"),
-    (inside_copy_slices, "augmented_assignment", True, "gate = gate + 1"),
-    (saves_what_it_writes, "underscore_method", True, "`mul`"),
+    (custom_function, "augmented_assignment", True, ".data would give a wrong gradient"),
+    (inside_copy_slices, "augmented_assignment", True, ".mul_(gate[:, :2].clone())"),
+    (saves_what_it_writes, "underscore_method", True, "becomes `hidden = hidden.mul(hidden)"),
     (leaf, "leaf", False, "clone"),
-    (multi_output_view, "protected_view", False, "chunk"),
+    (multi_output_view, "protected_view", True, "chunk"),
     (view_used_after_write, "protected_view", False, "chunk"),
     (overlapping, "overlap", False, "expand"),
     (backward_hook, "backward_hook", False, "register_hook"),
@@ -252,20 +252,22 @@ def argument_of_a_helper(self, x, y):
 
 
 @pytest.mark.parametrize(
-    ("step", "advice"),
+    ("step", "line"),
     [
-        (through_a_view, "clone the result of the saving line.\nA copy at the write would change the maths"),
-        (under_no_grad, "clone the result of the saving line.\nUnder no_grad"),
-        (list_item, "write out of place: `levels[0] = levels[0] + levels[1]`"),
-        (saved_by_the_same_statement, "use a `.clone()` of it on the saving line"),
-        (method_on_a_slice, "clone the result of the saving line"),
-        (no_out_of_place_form, "write to a copy: put `scores = scores.clone()`"),
-        (argument_of_a_helper, "write out of place: `values = values + 1`.\nIf the caller must see this write"),
+        (through_a_view, "hidden = self.first(x).tanh().clone()"),
+        (under_no_grad, "hidden = self.first(x).tanh().clone()"),
+        (list_item, "levels = [self.first(x).tanh().clone(), x]"),
+        (saved_by_the_same_statement, "hidden[:] = self.first(hidden.clone())"),
+        (method_on_a_slice, "hidden = self.first(x).tanh().clone()"),
+        (no_out_of_place_form, "scores = self.first(x).exp().clone()"),
+        (argument_of_a_helper, "hidden = self.first(x).tanh().clone()"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_advice_avoids_an_edit_that_would_lose_the_write(step, advice):
-    assert failure(step).conflicts[0].advice.startswith(advice)
+def test_advice_avoids_an_edit_that_would_lose_the_write(step, line):
+    (conflict,) = failure(step).conflicts
+    assert conflict.advice.startswith("let backward keep a copy: ")
+    assert f"test_conflicts_and_advice.py:{conflict.save.line} becomes `{line}`." in conflict.advice
 
 
 def test_message_shows_both_lines_with_carets():
