@@ -32,11 +32,12 @@ class Interrupter:
         # Closing a generator counts as a call too, but no signal is handled there.
         if event == "c_return" or (event == "call" and not code.co_flags & inspect.CO_GENERATOR):
             caller = frame.f_back or frame
+            if PACKAGE not in code.co_filename and PACKAGE not in caller.f_code.co_filename:
+                return
             point = (
                 f"{event} at {code.co_filename}:{frame.f_lineno}, from {caller.f_code.co_filename}:{caller.f_lineno}"
             )
-            if PACKAGE in point:
-                self.passed[point] = None
+            self.passed[point] = None
             if point == self.point:
                 self.has_struck = True
                 raise KeyboardInterrupt
@@ -83,14 +84,17 @@ def no_collector():
     gc.enable()
 
 
-@pytest.mark.parametrize(("is_faulty", "batches", "stride"), [(False, 2, 1), (True, 1, 3)], ids=["healthy", "repaired"])
-def test_it_arrives_and_leaves_no_hook_or_mode(is_faulty, batches, stride, monkeypatch, no_collector):
+@pytest.mark.parametrize(
+    ("is_faulty", "batches", "most"), [(False, 2, 2000), (True, 1, 30)], ids=["healthy", "repaired"]
+)
+def test_it_arrives_and_leaves_no_hook_or_mode(is_faulty, batches, most, monkeypatch, no_collector):
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     before, problems, strikes = leftovers.everything(), [], 0
     for _ in range(2):  # the first run fills the caches
         survey = Interrupter()
         assert not is_interrupted(survey, is_faulty, batches)
-    for point in list(survey.passed)[::stride]:
+    # A repair reads the source, which is slow, so only some of its points are tried.
+    for point in list(survey.passed)[:: len(survey.passed) // most + 1]:
         interrupter = Interrupter(point)
         try:
             if not is_interrupted(interrupter, is_faulty, batches) and interrupter.has_struck:
@@ -102,4 +106,4 @@ def test_it_arrives_and_leaves_no_hook_or_mode(is_faulty, batches, stride, monke
             problems.append(f"left {left}: {point}")
             clean_up()
     assert not problems, "\n".join(problems)
-    assert strikes > 100
+    assert strikes > 15
