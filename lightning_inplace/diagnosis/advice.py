@@ -125,8 +125,8 @@ def _for_parameter(fault: Fault, write: Write, save: Save) -> str:
             "keeps every value. Or do the lookup first, so that both see the rescaled weights."
         )
     return (
-        f"a parameter changed between the forward pass and its backward. Change {name} after the optimizer's step, or "
-        "before the forward pass, which then sees the new values.\n"
+        f"a parameter changed between the forward pass and its backward. Change {name} after this backward "
+        "pass and its step, or run the forward pass after the change, so that it sees the new values.\n"
         ".data would hide the error and give a wrong gradient."
     )
 
@@ -147,6 +147,12 @@ def _for_refused(kind: Kind, fault: Fault, write: Write, edit: str) -> str:
         lines = [edit]
     elif is_flagged(write):
         lines = [f"set inplace=False here. {sees_it.replace('copy', 'result')}"]
+    elif kind is Kind.PROTECTED_VIEW:
+        lines = [
+            "take this piece by indexing or `narrow`, with gradients on. Such a view may be written, and the write "
+            "still reaches the whole tensor.",
+            "A write to a `.clone()` ends the error too, but whatever reads the original would no longer see it.",
+        ]
     else:
         lines = [f"{copy}. {sees_it}"]
     if "dropout" in write.place.op and "inplace=False" in lines[0]:

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_inplace._torch.tensors import node_of
-from lightning_inplace.diagnosis.cuts import Cut, Edge, LossGraph, find_cut
+from torch import Tensor
+
+from lightning_inplace._torch.tensors import node_of, tensors_in
+from lightning_inplace.diagnosis.cuts import Cut, Edge, LossGraph, find_cut, stepped_since
 from lightning_inplace.diagnosis.kinds import STALE_KINDS, kind_of
 from lightning_inplace.diagnosis.live_names import LiveNames, all_optimizers
 from lightning_inplace.report import Cure, StoryLine
-from lightning_inplace.source.statements import Statement, Statements, holders_of, key_of, uses_of
+from lightning_inplace.source.statements import Statement, Statements, containers_in, holders_of, key_of, uses_of
 from lightning_inplace.source.syntax import assignments_in, syntax_of
 from lightning_inplace.text import location
 from lightning_inplace.tracking.ledger import Ledger
@@ -25,6 +27,8 @@ from lightning_inplace.tracking.records import Fault
 
 _MOST_EDGES = 2000
 _MOST_LINES = 6
+_WHERE_IT_IS_USED = "call `.detach()` on it where that loss uses it"
+_SEVERAL_VALUES = (ast.List, ast.Tuple, ast.ListComp, ast.GeneratorExp)
 
 
 @dataclass
@@ -78,9 +82,7 @@ def cause_of(faults: list[Fault], failed: FailedPass, index: NodeIndex, ledger: 
         return None
     changed_at = min((place.serial for place in staleness.spoilers), default=ledger.batch_start)
     cut = find_cut(graph, stale, changed_at, ledger, all_optimizers())
-    has_stepped = bool(
-        ledger.optimizers_stepped_after(min((each.serial for each in graph.places_of(stale)), default=0))
-    )
+    has_stepped = bool(stepped_since(graph, stale, ledger))
     return _Storyteller(staleness, graph, stale, cut, LiveNames(names), ledger.batch_start).cause(has_stepped)
 
 
@@ -100,6 +102,8 @@ class _Storyteller:
         self._statements = Statements()
         self._failed = self._statements.of(staleness.failed)
         self._stale, self._tainted = stale, graph.above(stale)
+        self._spans: dict[tuple[int, int], list[Statement]] = {}
+        self._first_use = min((each.serial for each in graph.places_of(user for user, _ in cut.edges)), default=0)
         uses = [self._use_of(edge) for edge in self._edges_between_statements()[:_MOST_EDGES]]
         self._are_uses_complete = bool(uses) and None not in uses and len(cut.edges) <= _MOST_EDGES
         self._uses = list(dict.fromkeys(filter(None, uses)))
@@ -114,13 +118,20 @@ class _Storyteller:
         by_target = list(dict.fromkeys(ast.unparse(each) for line in self._computing for each in line.targets()))
         if cure is Cure.DETACH and not cut.is_from_earlier_batch and self._is_shared_with_another_loss():
             cure = None
+        if cure is Cure.DETACH and not cut.is_from_earlier_batch and self._would_cut_too_much():
+            cure = None
         if self._staleness.is_freed and not has_stepped and not cut.is_from_earlier_batch:
             cure = None
+        if self._staleness.is_freed and cure is Cure.RECOMPUTE and cut.was_passed_over:
+            cure = None
+        by_use = self._growing_containers() or by_use
         carriers = (
             by_use
             if by_use and (cure is not Cure.RECOMPUTE or cut.is_from_earlier_batch)
             else self._live_targets(by_target)
         )
+        if any(isinstance(each, _SEVERAL_VALUES) for use in self._uses for each in use.expressions):
+            carriers = self._live_targets(by_target)
         carriers = carriers or by_use or [ast.unparse(line.around[0]) for line in self._computing[:1]]
         if not carriers:
             return None
@@ -176,7 +187,11 @@ class _Storyteller:
             keys = (
                 keys if any(uses_of(keys, each.node) for each in using) or self._cut.is_from_earlier_batch else holders
             )
-            if expressions := uses_of(keys, statement.around[0]) or _updated_target(statement, keys):
+            if self._cut.is_from_earlier_batch:
+                keys -= self._assigned_anew(statement, place)
+            is_storing = isinstance(getattr(statement.around[0], "ctx", None), ast.Store)
+            running = statement.node if is_storing else statement.around[0]
+            if expressions := uses_of(keys, running) or _updated_target(statement, keys):
                 key = key_of(expressions[0])
                 sources = [each for each in computing if key in holders_of([each])]
                 named = [each for each in sources if key in map(key_of, each.targets())]
@@ -186,6 +201,43 @@ class _Storyteller:
                 )
                 return _Use(statement, tuple(expressions), source, place)
         return None
+
+    def _run_between(self, first: int, last: int) -> list[Statement]:
+        """The statements of the operations between two serial numbers."""
+        if (first, last) not in self._spans:
+            places = {each.key: each for each in self._graph.index.places if first < each.serial < last}.values()
+            self._spans[first, last] = list(dict.fromkeys(each for one in places for each in self._statements.of(one)))
+        return self._spans[first, last]
+
+    def _run_in_batch_before(self, place: Place) -> list[Statement]:
+        """The statements that this batch has finished by then."""
+        running = self._statements.of(place)
+        return [each for each in self._run_between(self._batch_start, self._first_use) if each not in running]
+
+    def _assigned_anew(self, statement: Statement, place: Place) -> set[str]:
+        """The variables that once held the stale value, but now hold this batch's, as `out` does after `last = out`."""
+        finished = (each for each in self._run_in_batch_before(place) if isinstance(each.node, ast.Assign))
+        in_reach = (each for each in finished if each.scope is statement.scope)
+        return {target.id for each in in_reach for target in each.targets() if isinstance(target, ast.Name)}
+
+    def _growing_containers(self) -> list[str]:
+        """The lists that hold this batch's tensors beside the stale ones. To detach them whole would cut off both."""
+        found = []
+        for use in self._uses[:_MOST_LINES] if self._cut.is_from_earlier_batch else []:
+            grown = holders_of(self._run_in_batch_before(use.place)) & containers_in(syntax_of(use.statement.file))
+            found += [_name_of(each) for each in use.expressions if key_of(each) in grown]
+        return list(dict.fromkeys(found))
+
+    def _would_cut_too_much(self) -> bool:
+        """Whether an expression holds sound tensors of this loss as well as the stale ones."""
+        sound = self._graph.children.keys() - self._tainted
+        for use in self._uses:
+            for expression in use.expressions:
+                held = tensors_in(self._live.value_of(expression, use.place.module))
+                is_mixed = len(held) > 1 and any(node_of(each) in sound for each in held)
+                if is_mixed or isinstance(expression, _SEVERAL_VALUES):
+                    return True
+        return False
 
     def _use_by_value(self, made: Any, place: Place, using: list[Statement]) -> _Use | None:
         """For a value from before tracking began, which only a variable that still holds it can name."""
@@ -251,8 +303,15 @@ class _Storyteller:
         story += [*spoiled, *used] if self._cut.is_from_earlier_batch else [*used, *spoiled]
         # Under a Trainer, no line of the user's calls backward.
         if self._failed and any(word in ast.unparse(self._failed[-1].around[0]) for word in ("backward", "grad")):
-            story.append(StoryLine("failed", self._failed[-1].frame(self._failed[-1].around[0])))
+            failed = dict.fromkeys(filter(None, [self._failed_line(), self._failed[-1]]))
+            story += [StoryLine("failed", line.frame(line.around[0])) for line in failed]
         return story
+
+    def _failed_line(self) -> Statement | None:
+        """The failed statement in the function that also changed the weights, which may only call the backward."""
+        spoilers = (self._statements.of(place) for place in self._staleness.spoilers)
+        shared = max((_common_length(each, self._failed) for each in spoilers), default=len(self._failed))
+        return self._failed[min(shared, len(self._failed) - 1)] if self._failed else None
 
     def _outside_failure(self, place: Place) -> Statement | None:
         """The statement at which a place's callers part from those of the failed backward pass."""
@@ -262,14 +321,25 @@ class _Storyteller:
     def _advice(self, carrier: str, cure: Cure | None, has_stepped: bool) -> list[str]:
         cut, networks = self._cut, self._live.networks_of
         losers, learners = networks(cut.losers), networks(cut.learners)
-        if cure is Cure.DETACH:
+        is_freed, is_earlier = self._staleness.is_freed, cut.is_from_earlier_batch
+        if cure is Cure.DETACH and self._growing_containers():
+            lines = [
+                f"`{carrier}` still holds tensors of earlier batches. If they are used up, empty it after each step.",
+                f"If they are to stay as data, detach them once their own batch has stepped. {losers} then learns "
+                "only from the new ones. Do not detach the whole of it: that cuts off the new ones too.",
+            ]
+        elif cure is Cure.DETACH:
             lost = f"This loss no longer reaches {losers} that way, where no optimizer is waiting for its gradient"
-            if cut.is_from_earlier_batch:
+            if is_earlier:
                 lost = "The gradient no longer flows back into earlier batches"
             lines = [
                 f"detach `{carrier}`: {self._detach_edit(carrier)}.",
                 f"No value changes. {lost}. It still trains {learners}.",
             ]
+            if any(isinstance(use.statement.node, ast.AugAssign) for use in self._uses) and is_earlier:
+                lines.append("If it is a sum that should start anew in each batch, set it to 0 there instead.")
+            elif is_earlier and not any(use.source == use.statement for use in self._uses):
+                lines.append("That suits a state or a target. If it is a prediction to learn from, compute it anew.")
         elif cure is Cure.RECOMPUTE:
             lines = [
                 f"compute `{carrier}` again: {self._recompute_edit(carrier)}.",
@@ -277,22 +347,34 @@ class _Storyteller:
             ]
             if cut.losers:
                 lines[1] += f" A detach would end the error too, but would take this loss's gradient from {losers}."
-        elif self._staleness.is_freed and not has_stepped:
+            if cut.is_of_weights_alone:
+                lines[1] += " That is right only for a snapshot, which is meant to stay fixed."
+        elif is_freed and not has_stepped and not is_earlier:
+            return self._advice_for_two_passes(carrier)
+        elif is_freed and cut.was_passed_over:
+            edit = self._detach_edit(carrier) if is_earlier else self._detach_in_earlier_loss()
             return [
-                f"two backward passes go through the graph of `{carrier}`, and no weight has changed between them.",
-                "If both losses are meant to train it, add them and call backward once, or pass retain_graph=True to "
-                "the first. Either gives the sum of their gradients.",
-                "If only one is, detach it in the other. No value changes, but it loses that loss's gradient.",
+                f"the earlier backward pass reached {losers} through `{carrier}`, but the step after it was another "
+                "network's.",
+                f"If that loss is not meant to train {losers}, as a discriminator's is not, detach `{carrier}` in it: "
+                f"{edit}. No value changes.",
+                f"If both losses are, pass retain_graph=True to the earlier one, and do not zero the gradients of "
+                f"{losers} between them. Otherwise that flag is no cure: it adds one loss's gradient to the other's.",
             ]
         else:
+            edit = f"detach it: {self._detach_edit(carrier)}" if is_earlier else "detach it in this loss alone"
+            shared = "" if is_earlier else " Any other loss that is computed from the same line must keep it."
             lines = [
                 f"the graph cannot tell whether this loss is meant to train {losers} through `{carrier}`.",
-                f"If not, detach it in this loss alone. No value changes, and {losers} gets no gradient that way. Any "
-                "other loss that is computed from the same line must keep it.",
+                f"If not, {edit}. No value changes, and {losers} gets no gradient that way.{shared}",
                 f"If so, {self._recompute_edit(carrier)}. It then has the values of the current weights.",
             ]
-        if self._staleness.is_freed and not cut.is_from_earlier_batch and cure is Cure.RECOMPUTE:
-            lines.append(f"If the earlier backward was not meant to reach `{carrier}`, detach it in that loss instead.")
+        if is_freed and not has_stepped:
+            return [
+                *lines,
+                "No optimizer has stepped in between. So if the gradient is meant to flow back that far, add up the "
+                "losses and call backward once instead.",
+            ]
         wrong_cure = (
             "it would keep a graph whose weights are out of date"
             if self._staleness.is_freed
@@ -300,18 +382,57 @@ class _Storyteller:
         )
         return [*lines, f"retain_graph=True is no cure: {wrong_cure}."]
 
+    def _advice_for_two_passes(self, carrier: str) -> list[str]:
+        opening = f"two backward passes go through the graph of `{carrier}`, and no weight has changed between them."
+        freeing = [each.around[0] for place in self._staleness.spoilers for each in self._statements.of(place)[-1:]]
+        if any(isinstance(each, ast.Call) and key_of(each.func).lstrip(".") == "grad" for each in freeing):
+            return [
+                opening,
+                "If the loss is computed from what `grad` returns, as a gradient penalty is, pass create_graph=True "
+                "to `grad`. retain_graph=True would end the error too, but that term would train nothing.",
+                "If the result is only read, pass retain_graph=True.",
+            ]
+        return [
+            opening,
+            "If both losses are meant to train it, add them and call backward once, or pass retain_graph=True to "
+            "the first. Either gives the sum of their gradients.",
+            "If only one is, detach it in the other. No value changes, but it loses that loss's gradient.",
+        ]
+
+    def _detach_in_earlier_loss(self) -> str:
+        """The edit is in the statements that read the stale value before it was freed, and are no part of this loss."""
+        tainted = self._graph.places_of(self._tainted)
+        freed_at = min((place.serial for place in self._staleness.spoilers), default=0)
+        own = {each for place in self._graph.places_of(self._graph.children) for each in self._statements.of(place)}
+        made = [place for place in tainted if place.serial < freed_at]
+        keys = holders_of(self._lines_of(made))
+        scopes = {line.scope for line in self._lines_of(made)}
+        edits = []
+        for statement in self._run_between(made[0].serial, freed_at) if made else []:
+            if statement not in own and statement.scope in scopes and (used := uses_of(keys, statement.node)):
+                are_tensors = all(isinstance(self._live.value_of(each, ""), Tensor) for each in used)
+                if not are_tensors or not isinstance(statement.node, (ast.Assign, ast.AugAssign, ast.Expr)):
+                    return _WHERE_IT_IS_USED
+                edited = statement.with_replaced({each: f"{ast.unparse(each)}.detach()" for each in used})
+                edits.append(f"{location(statement.frame())} becomes `{edited}`")
+        return ", and ".join(edits) or _WHERE_IT_IS_USED
+
     def _detach_edit(self, carrier: str) -> str:
         by_statement: dict[Statement, list[_Use]] = {}
         for use in self._uses:
             by_statement.setdefault(use.statement, []).append(use)
         edits = [self._detach_in(statement, uses) for statement, uses in by_statement.items()]
         if not self._are_uses_complete or None in edits:
-            when = "once, at the start of each batch" if self._cut.is_from_earlier_batch else "where this loss uses it"
-            return f"call `.detach()` on it {when}"
+            if not self._cut.is_from_earlier_batch:
+                return _WHERE_IT_IS_USED
+            return "once, at the start of each batch, replace each tensor that it holds by that tensor's `.detach()`"
         return ", and ".join(dict.fromkeys(filter(None, edits)))
 
     def _detach_in(self, statement: Statement, uses: list[_Use]) -> str | None:
         """None if no one line can take the edit."""
+        values = (self._live.value_of(each, use.place.module) for use in uses for each in use.expressions)
+        if not all(map(_is_plain, values)):
+            return None
         expressions = {each: self._detached(each, use) for use in uses for each in use.expressions}
         is_simple = isinstance(statement.node, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return))
         anchor = statement.node
@@ -380,26 +501,36 @@ class _Storyteller:
         last_spoiler = max(spoilers, key=lambda place: place.serial, default=None)
         until = self._batch_start if is_earlier or last_spoiler is None else last_spoiler.serial
         lines = self._lines_of([place for place in self._graph.places_of(self._tainted) if place.serial <= until])
-        anchor = (
-            (self._uses[0].statement if self._uses else None)
-            if is_earlier
-            else last_spoiler and self._outside_failure(last_spoiler)
-        )
+        side, anchor = "before", None
+        if is_earlier:
+            anchor = self._uses[0].statement if self._uses else None
+        elif self._staleness.is_freed:
+            # A step may follow the backward pass that freed it, so the lines go as late as they can.
+            later = [place for place in self._graph.places_of(self._tainted) if place.serial > until]
+            anchor = self._line_of(later[0]) if later else self._failed_line()
+        elif last_spoiler is not None:
+            side, anchor = "after", self._outside_failure(last_spoiler)
         is_plain = (
             all(isinstance(line.node, (ast.Assign, ast.AnnAssign)) for line in lines) and 0 < len(lines) <= _MOST_LINES
         )
         if anchor and is_plain and all(_can_repeat(line, anchor) for line in lines):
             repeated = ", ".join(f"`{ast.unparse(line.node)}`" for line in lines)
-            return f"{'before' if is_earlier else 'after'} {location(anchor.frame())}, add {repeated}"
+            return f"{side} {location(anchor.frame())}, add {repeated}"
         start = f"run the forward pass from {location(lines[0].frame())}" if lines else "run its forward pass"
         return (
-            f"{start} in each batch" if is_earlier or not anchor else f"{start} again after {location(anchor.frame())}"
+            f"{start} in each batch" if is_earlier or not anchor else f"{start} again {side} {location(anchor.frame())}"
         )
 
 
 def _common_length(first: list[Statement], second: list[Statement]) -> int:
     differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))
+
+
+def _is_plain(value: object) -> bool:
+    """Whether we can spell how to detach it. What is not known is taken for a tensor."""
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return value is None or all(isinstance(each, Tensor) for each in items)
 
 
 def _name_of(expression: ast.expr) -> str:

@@ -30,6 +30,8 @@ class Cut:
     learners: list[Tensor] = field(default_factory=list)
     is_from_earlier_batch: bool = False
     is_of_weights_alone: bool = False
+    # An earlier backward pass reached the losers, but the step after it was not theirs.
+    was_passed_over: bool = False
 
 
 class LossGraph:
@@ -76,25 +78,35 @@ class LossGraph:
         return sorted(places, key=lambda place: place.serial)
 
 
+def stepped_since(graph: LossGraph, stale: set[Any], ledger: Ledger) -> list[Optimizer]:
+    """The optimizers that have stepped since the stale part was computed."""
+    return ledger.optimizers_stepped_after(min((place.serial for place in graph.places_of(stale)), default=0))
+
+
 def find_cut(graph: LossGraph, stale: set[Any], changed_at: int, ledger: Ledger, optimizers: list[Optimizer]) -> Cut:
     """`changed_at` is the serial number at which the part became stale. `optimizers` are all that exist."""
+    cut = _find_cut(graph, stale, changed_at, ledger, optimizers)
+    stepped = _weights_of(stepped_since(graph, stale, ledger))
+    cut.was_passed_over = bool(stepped) and not any(
+        id(each) in stepped for each in graph.weights_in(graph.below(stale))
+    )
+    # Weights that belong to no optimizer get a gradient, but do not learn.
+    trained = _weights_of(optimizers)
+    cut.learners = [weight for weight in cut.learners if id(weight) in trained] or cut.learners
+    return cut
 
+
+def _find_cut(graph: LossGraph, stale: set[Any], changed_at: int, ledger: Ledger, optimizers: list[Optimizer]) -> Cut:
     def made_by(serial: int) -> set[Any]:
         """The nodes that existed by then. One whose operation was not seen is older than any that was."""
         places = ((node, graph.index.place_of(node)) for node in graph.children if node not in graph.weights)
         return {node for node, place in places if place is None or place.serial <= serial}
 
     tainted, earlier = graph.above(stale), made_by(ledger.batch_start)
+    stepped = stepped_since(graph, stale, ledger)
     if stale <= earlier and not earlier.intersection(graph.roots):
-        stepped = ledger.optimizers_stepped_after(ledger.batch_start)
-        return _decide(
-            graph,
-            Cut(None, graph.edges_into(tainted & earlier), is_from_earlier_batch=True),
-            ledger,
-            optimizers,
-            stepped,
-        )
-    stepped = ledger.optimizers_stepped_after(min((place.serial for place in graph.places_of(stale)), default=0))
+        cut = Cut(None, graph.edges_into(tainted & earlier), is_from_earlier_batch=True)
+        return _decide(graph, cut, ledger, optimizers, ledger.optimizers_stepped_after(ledger.batch_start))
     waiting = _weights_of(optimizer for optimizer in optimizers if optimizer not in stepped)
     # The cut goes as near to the loss as it can. It spares the weights that have yet to step, and what is fresh.
     fresh = graph.children.keys() - made_by(changed_at) - tainted - graph.weights.keys()
@@ -121,11 +133,27 @@ def _decide(graph: LossGraph, cut: Cut, ledger: Ledger, optimizers: list[Optimiz
     # Data goes through a layer, or is mixed in anew in each batch. A penalty on the weights does neither.
     cut.is_of_weights_alone = is_known and not is_carried_on and not any(place.in_stock_module for place in places)
     trains_losers = any(id(weight) in to_train for weight in cut.losers)
-    if starved or not cut.learners or (cut.is_of_weights_alone and trains_losers):
+    makers = [graph.index.place_of(made) for _, made in cut.edges]
+    is_state = cut.is_from_earlier_batch and all(place and place.key in recent for place in makers)
+    if starved and cut.learners and is_state:
+        cut.losers = starved  # a learned initial state: to compute it again would reset the state
+    elif starved or not cut.learners or (trains_losers and (cut.is_of_weights_alone or _is_only_use(graph, cut))):
         cut.cure, cut.losers = Cure.RECOMPUTE, starved or cut.losers
     elif is_known or not trains_losers:
         cut.cure = Cure.DETACH
     return cut
+
+
+def _is_only_use(graph: LossGraph, cut: Cut) -> bool:
+    """Whether the rest of the loss uses none of the losers as the stale part does. Weight decay is no such use."""
+    behind, sound = graph.below(made for _, made in cut.edges), graph.below(graph.roots, without=cut.edges)
+
+    def uses_in(part: set[Any]) -> set[tuple[Any, str]]:
+        users = ((weight, node) for weight in graph.weights for node in graph.parents[weight] if node in part)
+        return {(weight, place.op) for weight, node in users if (place := graph.index.place_of(node))}
+
+    stale_uses = uses_in(behind)
+    return bool(stale_uses) and not stale_uses & uses_in(sound)
 
 
 def _weights_of(optimizers: Iterable[Optimizer]) -> set[int]:

@@ -26,7 +26,8 @@ class Sites:
 
     def _built(self, place: Place) -> Frame | None:
         """Only where it helps: a flag is set there, or the calling line does not tell a container's members apart."""
-        helps = place.call.flagged_input or place.module.rpartition(".")[2].isdecimal()
+        is_member = place.in_stock_module and place.module.rpartition(".")[2].isdecimal()
+        helps = place.call.flagged_input or is_member
         callers = [code.co_filename for code, _ in place.stack()]
         calls = constructor_calls(place.module, self._names, callers) if helps else []
         return frame_at(calls[0].file, span_of(calls[0].node), calls[0].function) if len(calls) == 1 else None

@@ -93,6 +93,12 @@ def holders_of(statements: list[Statement]) -> set[str]:
     return holders
 
 
+def containers_in(tree: ast.AST) -> set[str]:
+    """The names that something is added to, as a list is by `append`."""
+    methods = (each for each in ast.walk(tree) if isinstance(each, ast.Attribute) and each.attr in _ADDERS)
+    return {key_of(method.value) for method in methods}
+
+
 def uses_of(holders: set[str], tree: ast.AST) -> list[ast.expr]:
     """The expressions in the tree that read one of the holders, and keep its graph."""
     if isinstance(tree, ast.Attribute) and tree.attr in _DROPS_THE_GRAPH:

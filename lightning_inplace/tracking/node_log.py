@@ -48,4 +48,8 @@ class NodeIndex:
         """None for a node that was made before tracking began, or too long ago."""
         number = node_number(node)
         index = bisect_right(self._starts, number) - 1
-        return self.places[index] if index >= 0 and number < self.places[index].end_node else None
+        if index >= 0 and number < self.places[index].end_node:
+            return self.places[index]
+        # Reading `x.T` makes a node but is no recorded operation, so it counts with the one that comes next.
+        is_transpose = node.name().startswith(("Permute", "Transpose"))
+        return self.places[index + 1] if is_transpose and 0 <= index < len(self.places) - 1 else None

@@ -105,7 +105,7 @@ class Place:
         """True inside one of torch's own modules. The line is then that of whoever called the module."""
         return self.call.module.cls is not None and all(is_plumbing(code.co_filename) for code, _ in self.instructions)
 
-    @property
+    @cached_property
     def compiled(self) -> bool:
         """True if this would run as compiled code. Only a replay, which runs it eagerly, sees such places."""
         return any(is_compiled_entry(code) for code, _ in self.stack())

@@ -31,6 +31,22 @@ def missing_name(trainer: Trainer) -> str | None:
     return None
 
 
+class _Wrapper:
+    """Stands in for a loop's method. A data module holds the Trainer, so spawned workers are sent a pickle of it.
+
+    In such a copy this is the loop's own method again.
+    """
+
+    def __init__(self, loop: object, name: str, function: Callable[..., Any]) -> None:
+        self._loop, self._name, self._function = loop, name, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (getattr(type(self._loop), self._name), self._loop)
+
+
 def wrap_steps(trainer: Trainer, run_step: RunStep) -> Callable[[], None]:
     """Sends each step through `run_step`, and returns the function that undoes this."""
     loops = trainer.fit_loop.epoch_loop
@@ -49,7 +65,8 @@ def wrap_steps(trainer: Trainer, run_step: RunStep) -> Callable[[], None]:
     def unwrap() -> None:
         del automatic._make_closure, manual.run
 
-    automatic._make_closure, manual.run = guarded_closure, guarded_run  # type: ignore[method-assign, assignment]
+    automatic._make_closure = _Wrapper(automatic, "_make_closure", guarded_closure)  # type: ignore[method-assign]
+    manual.run = _Wrapper(manual, "run", guarded_run)  # type: ignore[method-assign]
     return unwrap
 
 
