@@ -79,6 +79,13 @@ def _finding(finding: Finding, hunks: list[Hunk]) -> View:
         "patchable": conflict.patchable,
         "write_seen": conflict.write_seen,
         "advice": conflict.advice,
+        "carrier": conflict.carrier and printable(conflict.carrier),
+        "cure": conflict.cure,
+        "story": [
+            {"label": printable(line.label), "frame": _frame(line.frame), "remark": printable(line.remark)}
+            for line in conflict.story
+        ],
+        "also_at": [_frame(site.frames[0]) for site in _writes_not_shown(finding)],
         "tensor": asdict(conflict.tensor) if conflict.tensor else None,
         "save": _site(conflict.save, finding.save_modules) if conflict.save else None,
         "write": _site(conflict.write, finding.write_modules),
@@ -91,10 +98,19 @@ def _finding(finding: Finding, hunks: list[Hunk]) -> View:
     }
 
 
+def _writes_not_shown(finding: Finding) -> list[Site]:
+    conflict = finding.first
+    shown = {(line.frame.file, line.frame.line) for line in conflict.story}
+    writes = [conflict.write] if conflict.carrier and conflict.write_seen else []
+    return [site for site in (*writes, *finding.other_writes) if (site.file, site.line) not in shown]
+
+
 def _layers(report: Report) -> list[View]:
+    # Where a carrier is named, the training code is at fault, and no layer is.
+    layer_faults = [conflict for conflict in report.conflicts if not conflict.carrier]
     marked = {
-        "writes": {conflict.write.module for conflict in report.conflicts if conflict.write_seen},
-        "saves": {conflict.save.module for conflict in report.conflicts if conflict.save},
+        "writes": {conflict.write.module for conflict in layer_faults if conflict.write_seen},
+        "saves": {conflict.save.module for conflict in layer_faults if conflict.save},
         "patched": {patch.site.module for patch in report.patches},
     }
     return [

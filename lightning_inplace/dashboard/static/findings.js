@@ -1,4 +1,4 @@
-// One card for each finding: the tensor's story, both excerpts, the advice and the diff.
+// One card for each finding: what happened, the source lines, the advice and the diff.
 
 import { badge, h, heading } from "./dom.js";
 import { plural, sentence } from "./format.js";
@@ -11,35 +11,62 @@ const WRITES = new Map([
   ["shape_only", "reshapes it"],
   ["sibling_view", "writes next to it, and views share one version"],
 ]);
+const STORY_TONES = new Map([
+  ["changed", "written"],
+  ["freed", "written"],
+  ["failed", "needed"],
+]);
+const SAVER = "The saved tensor that backward stopped at";
 
 export function findings(list) {
   return list.length && [heading("Findings"), list.map((finding, index) => card(finding, index < MOST_OPEN))];
 }
 
 function card(finding, open) {
-  const { save, write, stacks, hunks, advice } = finding;
-  const title = [h("h3", {}, sentence(finding.headline)), badges(finding)];
-  const lines = h(
-    "div.sites",
-    {},
-    save && site("saved", "Saved", save),
-    site("written", finding.write_seen ? "Written" : "Nearest known line", write),
-  );
-  const cure = h("div", {}, h("p", {}, advice), diff(hunks));
+  const { carrier, story, save, write, stacks, hunks, advice } = finding;
+  const title = [h("h3", {}, withCode(sentence(finding.headline))), badges(finding)];
+  const cure = h("div", {}, h("p", {}, withCode(advice)), diff(hunks));
   const fix = (advice || hunks.length) && h("div.fix.good", {}, h("h4", {}, "Fix"), cure);
+  const told = story.length && h("div.sites.told", {}, story.map(storyLine));
+  const isFreed = finding.kind === "freed_graph";
+  const tensor = [(save || finding.tensor) && !isFreed && stages(finding), sites(finding, isFreed)];
+  // With a carrier, the layer that saved is innocent, so its lines come last, and folded.
+  const saver = save && h("details.stacks.saver", {}, h("summary", {}, SAVER), h("div.body", {}, tensor));
+  const body = carrier ? [told, alsoAt(finding), fix, saver] : [told, tensor, alsoAt(finding), fix];
   return h(
     "details.finding.panel",
     { open },
-    h("summary", {}, title, h("span.muted.when", {}, place(write.frames[0]), finding.when)),
-    h("div.body", {}, (save || finding.tensor) && story(finding), lines, fix, callStacks(stacks)),
+    h("summary", {}, title, h("span.muted.when", {}, place(story[0]?.frame ?? write.frames[0]), finding.when)),
+    h("div.body", {}, body, callStacks(stacks)),
   );
 }
 
-function badges({ kind, count, repaired, silent, possible, patchable, write_seen: writeSeen, ranks }) {
+// Names and edits come in backticks. Splitting at them puts the code at the odd positions.
+function withCode(text) {
+  return text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
+}
+
+function storyLine({ label, frame, remark }) {
+  const lines = h("div", {}, excerpt(frame), remark && h("p.muted.remark", {}, remark));
+  return h(`div.site.${STORY_TONES.get(label) ?? "saved"}`, {}, h("h4", {}, sentence(label)), lines);
+}
+
+function sites({ save, write, write_seen: writeSeen }, isFreed) {
+  const title = !writeSeen ? "Nearest known line" : isFreed ? "Freed" : "Written";
+  return h("div.sites", {}, save && site("saved", "Saved", save), site("written", title, write));
+}
+
+function alsoAt({ also_at: frames }) {
+  const places = frames.map((frame) => [place(frame), " "]);
+  return frames.length && h("div.site.written.also", {}, h("h4", {}, "Also at"), h("div", {}, places));
+}
+
+function badges({ kind, carrier, cure, count, repaired, silent, possible, patchable, write_seen: writeSeen, ranks }) {
   return [
     repaired ? badge("repaired", "good", "A patch has settled this") : badge("open", silent ? "warning" : "bad"),
     badge(kind.replaceAll("_", " ")),
-    count > 1 && badge(plural(count, "time")),
+    cure && badge(`cure: ${cure}`),
+    count > 1 && !carrier && badge(plural(count, "time")),
     ranks.length && badge(`${ranks.length > 1 ? "ranks" : "rank"} ${ranks.join(", ")}`),
     silent && badge("silent", "warning", "PyTorch raises no error for this"),
     possible && badge("possible", "warning", "It is not known whether backward reads this tensor"),
@@ -48,7 +75,7 @@ function badges({ kind, count, repaired, silent, possible, patchable, write_seen
   ];
 }
 
-function story({ kind, save, write, tensor, repaired, silent, possible, write_seen: writeSeen }) {
+function stages({ kind, save, write, tensor, repaired, silent, possible, write_seen: writeSeen }) {
   const [saved, current] = [tensor?.saved_version, tensor?.current_version];
   const counted = saved !== current;
   const type = tensor && [", ", h("code", {}, `${tensor.dtype}[${tensor.shape.join(", ")}]`)];
