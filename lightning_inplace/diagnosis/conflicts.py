@@ -64,9 +64,13 @@ def conflicts_of(
 def _add_cause(conflict: Conflict, cause: Cause, fault: Fault) -> None:
     conflict.carrier, conflict.story = cause.carrier, cause.story
     conflict.cure = cause.cure and cause.cure.value
+    shown = {line.frame.line for line in cause.story}
     # Where weights that are still to be trained were written by hand, it is the write that is out of place.
     if conflict.kind != Kind.PARAMETER or cause.cure is not Cure.RECOMPUTE:
         conflict.advice = cause.advice
+    elif conflict.save is not None and (saver := conflict.save.frames[0]).line not in shown:
+        saved = StoryLine("saved", saver, "keeps the weights for backward")
+        conflict.story = [*cause.story[:1], saved, *cause.story[1:]]
     if conflict.kind == Kind.PARAMETER and fault.values_are_intact and cause.cure is not Cure.DETACH:
         conflict.cure = None
 

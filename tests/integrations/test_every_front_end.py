@@ -102,7 +102,9 @@ def test_it_is_diagnosed(front_end, fault):
     assert all(f"faults.py:{line}" in str(caught.value) for line in marked(fault, "writes") | marked(fault, "saves"))
     assert (report.status, report.patches) == ("failed", [])
     assert report.error.startswith("InplaceError")
-    assert {(each.patchable, each.repaired) for each in report.conflicts} == {(fault in faults.REPAIRABLE, False)}
+    # Whether other code reads a piece's original shows only once the step runs on.
+    is_patchable = fault in faults.REPAIRABLE or fault is faults.ScaledChunk
+    assert {(each.patchable, each.repaired) for each in report.conflicts} == {(is_patchable, False)}
 
 
 @pytest.mark.parametrize("fault", faults.REPAIRABLE)

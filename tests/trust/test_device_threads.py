@@ -32,5 +32,6 @@ pytestmark = [
 def test_they_pass_on_device_threads(files, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(TESTS / "trust"), prepend=":")
     options = ["-p", "device_threads", "-p", "no:cacheprovider", "-q", "-m", "not slow", f"--basetemp={tmp_path}/tests"]
+    options += ["-k", "not fabric and not accelerate"]  # they reach the engine as a plain loop does
     output = run(sys.executable, "-m", "pytest", *options, *(str(TESTS / file) for file in files))
     assert re.search(r"\d+ passed", output), output
