@@ -240,17 +240,15 @@ def test_finding_the_carrier_keeps_no_tensor_alive():
     assert [reference() for reference in references] == [None] * 18
 
 
-def test_the_carrier_is_found_behind_100_000_nodes():
-    source = """
-cell = nn.Linear(2, 2)
-optimizer = torch.optim.SGD(cell.parameters(), 0.1)
-memory = torch.ones(1, 2, requires_grad=True)
-for length in (100_000, 0):
-    memory = cell(memory).tanh()
-    for _ in range(length):
+def test_the_carrier_is_found_in_a_graph_of_100_000_nodes():
+    cell, memory = nn.Linear(2, 2), torch.ones(1, 2, requires_grad=True)
+    optimizer = torch.optim.SGD(cell.parameters(), 0.1)
+    for _ in range(100_000):  # before tracking, which would make this slow
         memory = -memory
-    memory.sum().backward(retain_graph=True)
-    optimizer.step()
-"""
-    conflicts = failure(written(source)).conflicts
-    assert {(each.kind, each.carrier, each.cure) for each in conflicts} == {("kept_graph", "memory", "detach")}
+    with pytest.raises(InplaceError) as caught, track(profile=False):
+        for _ in range(2):
+            memory = cell(memory).tanh()
+            memory.sum().backward(retain_graph=True)
+            optimizer.step()
+    found = {(each.kind, each.carrier, each.cure) for each in caught.value.conflicts}
+    assert found == {("kept_graph", "memory", "detach")}

@@ -1,0 +1,171 @@
+"""Repairs and diffs for writes to pieces, and for other writes that are hard to edit, against corrected code."""
+
+import subprocess
+
+import pytest
+import torch
+from following import corrected, failure, followed, outcome, run, written
+from processes import apply_diff
+
+from lightning_inplace import track
+
+TRAINING = """
+{definitions}
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(3, 4), nn.Linear(2, 1)
+
+    def forward(self, x, step):
+        {forward}
+
+model = Model()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+seen = []
+for step in range(3):
+    loss = model(torch.randn(5, 3), step).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    seen.append(loss.detach())
+"""
+CUTS = {
+    "chunk": "query, key = self.first(x).chunk(2, 1)",
+    "split": "query, key = torch.split(self.first(x), [2, 2], 1)",
+    "unbind": "query, key = self.first(x).view(5, 2, 2).unbind(1)",
+}
+# Each write, and what an author would put in its place.
+WRITES = {
+    "operator": ("query *= 0.5", "query = query * 0.5"),
+    "method": ("query.tanh_()", "query = query.tanh()"),
+    "item": ("query[:, 0] = 1", "query = torch.cat([torch.ones(5, 1), query[:, 1:]], 1)"),
+}
+
+
+def training(*forward, definitions=""):
+    return TRAINING.format(definitions=definitions, forward="\n        ".join(forward))
+
+
+def with_pieces(cut, write):
+    return training(CUTS[cut], WRITES[write][0], "return self.last(query * key)")
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def repaired_and_edited(source, correction):
+    """Both the repair and the applied diff must train as corrected code does. Returns the lines that the diff adds."""
+    path, expected = written(source), outcome(corrected(source, correction))
+    with pytest.raises(RuntimeError, match="inplace"):
+        run(path)
+    subprocess.run(["git", "init", "-q"], check=True)
+    with track(fix=True, profile=False, dirpath="out") as tracker:
+        repaired = outcome(path)
+    assert tracker.report.status == "repaired"
+    assert_same(repaired, expected)
+    assert tracker.report.diff, tracker.report.notes
+    added = apply_diff("out/fix.diff")
+    assert_same(outcome(path), expected)
+    return added
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_write_to_a_piece_is_repaired_and_gets_a_diff(cut, write):
+    assert len(repaired_and_edited(with_pieces(cut, write), WRITES[write])) == 1
+
+
+@pytest.mark.parametrize(("cut", "write"), list(zip(CUTS, WRITES, strict=True)))
+def test_the_message_shows_the_line_that_made_the_piece(cut, write):
+    message = str(failure(written(with_pieces(cut, write))))
+    assert CUTS[cut] in message
+    assert WRITES[write][0] in message
+
+
+def test_a_write_to_a_piece_is_not_repaired_if_the_whole_is_read_afterwards():
+    # A copy of the piece would hide the write from `both`.
+    source = training("both = self.first(x)", "query, key = both.chunk(2, 1)", "query *= 0.5", "return both")
+    with pytest.raises(RuntimeError, match="inplace"), track(fix=True, profile=False) as tracker:
+        run(written(source))
+    assert (tracker.report.status, tracker.report.diff) == ("failed", "")
+
+
+LIBRARY = """
+import torch
+
+class Squash(torch.nn.Module):
+    def forward(self, values):
+        return values.tanh()
+"""
+
+
+def test_only_the_users_file_is_edited_when_the_saver_is_in_an_installed_package(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "squasher.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(folder)
+    source = training(
+        "hidden = self.squash(self.first(x))",
+        "hidden += 1",
+        "return self.last(hidden[:, :2])",
+        definitions="import squasher",
+    ).replace("model = Model()", "model = Model()\nmodel.squash = squasher.Squash()")
+    assert len(repaired_and_edited(source, ("hidden += 1", "hidden = hidden + 1"))) == 1
+    assert (folder / "squasher.py").read_text() == LIBRARY
+
+
+DOUBLE_IN_PLACE = """
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        ctx.mark_dirty(value)
+        return value.mul_(2)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream * 2
+"""
+
+
+def test_a_write_by_a_function_that_marks_its_input_dirty_gets_a_diff():
+    source = training(
+        "hidden = self.first(x).tanh()",
+        "hidden = Double.apply(hidden)",
+        "return self.last(hidden[:, :2])",
+        definitions=DOUBLE_IN_PLACE,
+    )
+    assert len(repaired_and_edited(source, ("Double.apply(hidden)", "hidden * 2"))) == 1
+
+
+def test_a_write_after_a_function_that_marks_its_input_dirty_gets_a_diff():
+    source = training(
+        "hidden = Double.apply(self.first(x))",
+        "gate = hidden.sin()",
+        "hidden += 1",
+        "return self.last((hidden * gate)[:, :2])",
+        definitions=DOUBLE_IN_PLACE,
+    )
+    assert len(repaired_and_edited(source, ("hidden += 1", "hidden = hidden + 1"))) == 1
+
+
+BRANCHES = training(
+    "hidden = self.first(x).tanh()",
+    "if step < 2:",
+    "    offset = torch.ones(4)",
+    "else:",
+    "    offset = torch.ones(4, dtype=torch.float64)",
+    "hidden += offset",
+    "return self.last(hidden[:, :2])",
+)
+KEEPING_THE_DTYPE = ("hidden += offset", "hidden = (hidden + offset).float()")
+
+
+def test_the_diff_keeps_the_dtype_when_the_operands_differs_between_branches():
+    assert len(repaired_and_edited(BRANCHES, KEEPING_THE_DTYPE)) == 1
+
+
+def test_the_advice_keeps_the_dtype_on_a_branch_that_has_yet_to_run():
+    path = written(BRANCHES)
+    assert_same(outcome(followed(path, failure(path))), outcome(corrected(BRANCHES, KEEPING_THE_DTYPE)))
