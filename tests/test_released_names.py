@@ -57,7 +57,7 @@ def test_stored_patches_of_every_action_train_like_the_twin(monkeypatch, steps):
     monkeypatch.syspath_prepend(DATA)
     model = import_module("every_patch").EveryPatch
     stored = json.loads((DATA / "every-patch-format-1.json").read_text())
-    assert {rule["action"] for rule in stored["rules"]} == set(Action)
+    assert {rule["action"] for rule in stored["rules"]} == set(Action) - {Action.COPY_VIEW}  # it is newer
     torch.compiler.reset()
     fit(lambda: model(True)).trainer.save_checkpoint("old.ckpt")
     torch.save(torch.load("old.ckpt") | {"lightning_inplace": stored}, "old.ckpt")

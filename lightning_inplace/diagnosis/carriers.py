@@ -82,19 +82,14 @@ def _cause(handover: Handover, has_stepped: bool) -> Cause | None:
 
 
 def _story(handover: Handover, carrier: str) -> list[StoryLine]:
-    staleness, networks = (
-        handover.staleness,
-        handover.live.networks_of(handover.graph.weights_in(handover.graph.below(handover.stale))),
-    )
+    staleness, graph = handover.staleness, handover.graph
+    networks = handover.live.networks_of(graph.weights_in(graph.below(handover.stale)))
     sources = [use.source for use in handover.uses if use.source]
+    is_earlier = handover.cut.is_from_earlier_batch
     computed = list(
-        dict.fromkeys(
-            [*handover.computing[:2], *sources[:2]]
-            if not handover.cut.is_from_earlier_batch
-            else sources[:2] or handover.computing[:2]
-        )
+        dict.fromkeys(sources[:2] or handover.computing[:2] if is_earlier else [*handover.computing[:2], *sources[:2]])
     )
-    batch = " in an earlier batch" if handover.cut.is_from_earlier_batch else ""
+    batch = " in an earlier batch" if is_earlier else ""
     story = []
     for number, line in enumerate(computed, 1):
         target = next((each for each in line.targets() if ast.unparse(each) in carrier), None)
@@ -109,7 +104,10 @@ def _story(handover: Handover, carrier: str) -> list[StoryLine]:
         for line in dict.fromkeys(filter(None, [handover.outside_failure(place), *handover.statements.of(place)[-1:]])):
             spoiled.append(StoryLine(label, line.frame(line.around[0]), "" if spoiled else remark))
     spoiled = list({(each.frame.file, each.frame.line): each for each in reversed(spoiled)}.values())[::-1]
-    story += [*spoiled, *used] if handover.cut.is_from_earlier_batch else [*used, *spoiled]
+    is_used_later = any(
+        use.place.serial > place.serial for use in handover.uses[:1] for place in staleness.spoilers[:1]
+    )
+    story += [*spoiled, *used] if is_earlier or is_used_later else [*used, *spoiled]
     # Under a Trainer, no line of the user's calls backward.
     if handover.failed and any(word in ast.unparse(handover.failed[-1].around[0]) for word in ("backward", "grad")):
         failed = dict.fromkeys(filter(None, [handover.failed_line(), handover.failed[-1]]))

@@ -214,7 +214,7 @@ def test_a_refused_write_whose_tensor_is_read_again_is_left_to_the_author():
         return (self.relu(left) + left).sum()
 
     model, guard = Net(step, relu=nn.ReLU(True)), InplaceGuard(fix=True)
-    with pytest.raises(InplaceError, match="could change the model"):
+    with pytest.raises(InplaceError, match=r"could\s+change\s+the\s+model"):
         fit(lambda: model, guard)
     assert model.relu.inplace
     assert not guard.report.patches
@@ -222,9 +222,9 @@ def test_a_refused_write_whose_tensor_is_read_again_is_left_to_the_author():
 
 def test_patches_are_undone_if_another_fault_is_the_authors():
     def step(self, x, y):
-        left, right = self.first(x).chunk(2, 1)
+        left, _ = self.first(x).chunk(2, 1)
         left = self.relu(left)
-        right *= 2
+        self.first.bias.mul_(2)
 
     model, guard = Net(step, relu=nn.ReLU(True)), InplaceGuard(fix=True)
     with pytest.raises(InplaceError) as caught:
