@@ -3,6 +3,7 @@
 import gc
 import inspect
 import os
+import pickle
 import sys
 import time
 import warnings
@@ -340,3 +341,17 @@ def test_an_object_that_cannot_be_looked_into_never_costs_the_run(make, in_batch
     plain = fit(build, AddsTheObject(), data=batches(2))
     assert_same(fit(build, AddsTheObject(), guard, data=batches(2)), plain)
     assert guard.report.status == "ok"
+
+
+class Pickler(L.Callback):
+    """Does what spawned data workers do to a data module, which holds the Trainer."""
+
+    def on_train_batch_end(self, trainer, *_):
+        loop = pickle.loads(pickle.dumps(trainer.fit_loop.epoch_loop.manual_optimization))
+        self.run_in_copy = getattr(loop.run, "func", None) or loop.run.__func__
+
+
+def test_a_guarded_trainer_can_be_pickled():
+    pickler = Pickler()
+    fit(lambda: Net(healthy), InplaceGuard(fix=True), pickler)
+    assert pickler.run_in_copy.__qualname__ == "_ManualOptimization.run"

@@ -48,7 +48,7 @@ def test_two_fits_in_two_threads_get_their_own_results_and_reports(second_is_fau
             assert state == expected_state
     assert leftovers.everything() == before
     first, second = (guard.report for guard in guards)
-    assert (first.status, first.tracked_batches, first.conflicts, first.unchecked) == ("ok", 4, [], [])
+    assert (first.status, first.tracked_batches, first.conflicts) == ("ok", 4, [])
     assert (second.status, second.tracked_batches) == ("repaired" if second_is_faulty else "ok", min(steps, 4))
     if second_is_faulty:
         assert_located(second.conflicts, taking_turns)

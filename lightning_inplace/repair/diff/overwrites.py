@@ -92,7 +92,7 @@ class Overwrites:
         if isinstance(statement, ast.Expr) and isinstance(target, ast.Name):
             sole = ownership.is_sole(target.id, statement)
             return [rename, edit_of(program, statement, Change.BIND, target.id)] if sole else []
-        return [rename] if ownership.is_private(target) else []
+        return [rename] if not isinstance(statement, ast.Expr) and ownership.is_private(target) else []
 
     def _clone_result(self, hazard: Hazard) -> list[Edit]:
         node, run = self._saver(hazard), hazard.run
