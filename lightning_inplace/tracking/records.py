@@ -131,6 +131,7 @@ class Save:
     is_unused = False  # batch norm saves its running statistics, and has no use for them while training
     is_recomputed = False  # checkpointing drops it, and runs the operation again in backward
     is_read_again = False  # that second run read the original, so a copy of the save would not help
+    had_history = False  # `tensor` had a node when it was saved
     in_backward = False
     obstacle = ""  # why its backup may not be used
     shape: tuple[int, ...] = ()

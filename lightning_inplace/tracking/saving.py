@@ -21,6 +21,12 @@ from lightning_inplace.tracking.reach import WATCHED_SAVES, BackwardPass, Reader
 from lightning_inplace.tracking.records import Fault, Save
 from lightning_inplace.tracking.threads import EngineThreads
 
+# PyTorch's own words for its other check, which hooks switch off as well.
+_DETACHED = (
+    "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_(). This is not supported, "
+    "please use out-of-place `.detach()` instead"
+)
+
 
 class PackedByUser(NamedTuple):
     """What the user's own pack hook made, with our record of the save and their unpack hook."""
@@ -68,6 +74,7 @@ class SaveHooks:
                 save = self._ledger.add_save(operation, tensor)
                 if users_hooks is None:
                     save.tensor = _reference_to(tensor, operation)
+                    save.had_history = save.tensor is tensor and has_history(tensor)
                     self._announce(operation, save, tensor, tensor)
                     self._observers.overhead += perf_counter() - began
                     return save
@@ -92,6 +99,8 @@ class SaveHooks:
         with without_function_modes():
             if tensor is None or version_of(tensor) != packed.version:
                 tensor = self._read_overwritten(packed)
+            elif packed.had_history and not tensor.requires_grad:
+                raise RuntimeError(_DETACHED)
             elif packed.checksum is not None and self._check_silent:
                 self._look_for_change(packed)
         self._note_read(packed)

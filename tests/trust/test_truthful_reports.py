@@ -315,3 +315,16 @@ def test_filling_gradients_with_zeros_is_named_as_the_write(foreach):
         zeroes_a_saved_gradient(layer, owner)
     assert_located(caught.value.conflicts, zeroes_a_saved_gradient)
     assert all(conflict.write_seen for conflict in caught.value.conflicts)
+
+
+def test_a_saved_input_that_is_detached_in_place_fails_as_it_does_untracked():
+    def step():
+        hidden = torch.ones(3, requires_grad=True) * 2
+        loss = hidden.sin().sum()
+        hidden.detach_()
+        loss.backward()
+
+    with pytest.raises(RuntimeError, match="detached in-place"):
+        step()
+    with pytest.raises(RuntimeError, match="detached in-place"), track():
+        step()
