@@ -1,6 +1,7 @@
 """Spells a detach or a second forward pass as an edit of the user's lines, or in plain words where no edit is safe."""
 
 import ast
+import re
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from lightning_inplace.text import location
 from lightning_inplace.tracking.places import Place
 
 _MOST_LINES = 6
+_DRAWS = re.compile(r"\b(rand\w*|r?sample|next)\(")
 _WHERE_IT_IS_USED = "call `.detach()` on it where that loss uses it"
 
 
@@ -135,7 +137,8 @@ def recompute_edit(handover: Handover) -> str:
     )
     if anchor and is_plain and all(_can_repeat(line, anchor) for line in lines):
         repeated = ", ".join(f"`{ast.unparse(line.node)}`" for line in lines)
-        return f"{side} {location(anchor.frame())}, add {repeated}"
+        caution = ". That draws new data, so keep the first draw in a variable" if _DRAWS.search(repeated) else ""
+        return f"{side} {location(anchor.frame())}, add {repeated}{caution}"
     start = f"run the forward pass from {location(lines[0].frame())}" if lines else "run its forward pass"
     return f"{start} in each batch" if is_earlier or not anchor else f"{start} again {side} {location(anchor.frame())}"
 

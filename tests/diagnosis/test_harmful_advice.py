@@ -128,3 +128,8 @@ def test_a_piece_that_a_container_holds_is_repaired_without_a_diff():
     torch.testing.assert_close(repaired["loss"], expected["loss"])
     torch.testing.assert_close(repaired["layer"].weight.grad, expected["layer"].weight.grad)
     assert not Path("out/fix.diff").exists()
+
+
+def test_a_line_that_would_draw_other_data_says_so():
+    loop = "guesses = model(torch.randn(6, 3))\nfor row in range(3):\n    loss = guesses[row].square().mean()"
+    assert "draws new data" in failure(written(MODEL + loop + UPDATE)).conflicts[0].advice
