@@ -5,6 +5,8 @@ from typing import Any
 
 SWITCH = "LIGHTNING_INPLACE"
 STEPS = "LIGHTNING_INPLACE_STEPS"
+WATCH = "LIGHTNING_INPLACE_WATCH"
+EVERY = "LIGHTNING_INPLACE_EVERY"
 DIRPATH = "LIGHTNING_INPLACE_DIRPATH"
 
 _ON = ("1", "true", "t", "yes", "y", "on")
@@ -19,14 +21,22 @@ def options() -> dict[str, Any] | None:
     if switch not in (*_ON, "fix"):
         raise ValueError(f"{SWITCH} must be 1/true/yes/on, 0/false/no/off or fix, not {os.environ[SWITCH]!r}")
     chosen: dict[str, Any] = {"fix": switch == "fix", "dirpath": os.environ.get(DIRPATH) or None}
-    if steps := os.environ.get(STEPS, "").strip():
-        from lightning_inplace.options import parse_steps
+    from lightning_inplace.options import parse_every, parse_steps
 
-        try:
-            chosen["steps"] = parse_steps(steps)
-        except ValueError as error:
-            raise ValueError(f"{STEPS} {error}") from None
+    parsers = (("steps", STEPS, parse_steps), ("every", EVERY, parse_every), ("watch", WATCH, _parse_switch))
+    for option, variable, parse in parsers:
+        if text := os.environ.get(variable, "").strip():
+            try:
+                chosen[option] = parse(text)
+            except ValueError as error:
+                raise ValueError(f"{variable} {error}") from None
     return chosen
+
+
+def _parse_switch(text: str) -> bool:
+    if text.lower() not in (*_ON, *_OFF):
+        raise ValueError(f"must be 1/true/yes/on or 0/false/no/off, not {text!r}")
+    return text.lower() in _ON
 
 
 def callbacks() -> list[Any]:

@@ -18,6 +18,8 @@ class Options:
         profile: Measure memory and time for each layer in the tracked steps.
         check_silent: Look for faults that PyTorch lets through, in the tracked steps.
         dirpath: The folder or URL for the report, the events and the diff.
+        watch: After the tracked steps, keep a light record, so that a later error is diagnosed with no replay.
+        every: Also track one step in each `every` in full.
     """
 
     steps: int | None = DEFAULT_STEPS
@@ -25,13 +27,13 @@ class Options:
     profile: bool = True
     check_silent: bool = True
     dirpath: str | os.PathLike[str] | None = None
+    watch: bool = False
+    every: int | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.steps, bool) or not isinstance(self.steps, Integral | None):
-            raise TypeError(f"steps must be a whole number or None, not {self.steps!r}")
-        if self.steps is not None and self.steps < 0:
-            raise ValueError(f"steps must be 0 or more, not {self.steps}")
-        for name in ("fix", "profile", "check_silent"):
+        _check_count("steps", self.steps, least=0)
+        _check_count("every", self.every, least=1)
+        for name in ("fix", "profile", "check_silent", "watch"):
             check_switch(name, getattr(self, name))
         if not isinstance(self.dirpath, str | os.PathLike | None):
             raise TypeError(f"dirpath must be a path, a URL or None, not {self.dirpath!r}")
@@ -46,7 +48,16 @@ class Options:
 
     def tracks(self, steps_done: int) -> bool:
         """Whether the step after this many is tracked in full."""
-        return self.steps is None or steps_done < self.steps
+        if self.steps is None or steps_done < self.steps:
+            return True
+        return self.every is not None and (steps_done + 1) % self.every == 0
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral | None):
+        raise TypeError(f"{name} must be a whole number or None, not {value!r}")
+    if value is not None and int(value) < least:
+        raise ValueError(f"{name} must be {least} or more, not {value}")
 
 
 def check_switch(name: str, value: object) -> None:
@@ -60,6 +71,13 @@ def parse_steps(text: str) -> int | None:
         return None
     if not text.strip().isdecimal():
         raise ValueError(f"must be a whole number, 0 or more, not {text!r}")
+    return int(text)
+
+
+def parse_every(text: str) -> int:
+    """The same for `every`."""
+    if not text.strip().isdecimal() or not int(text):
+        raise ValueError(f"must be a whole number, 1 or more, not {text!r}")
     return int(text)
 
 

@@ -1,20 +1,28 @@
 """Reading the autograd graph: its nodes, and what each has saved."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
-from typing import Any
+from traceback import walk_tb
+from types import TracebackType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C._autograd import SavedTensor
 
+from lightning_inplace._torch.tensors import shape_of
+
 # Without this, as on torch 2.8, the only way to look at a save is to unpack it.
 _SHOWS_DATA = hasattr(SavedTensor, "data")
+# Whether one save can be put to PyTorch's version check on its own.
+CAN_CHECK_SAVES = _SHOWS_DATA and hasattr(SavedTensor, "unpack") and hasattr(SavedTensor, "unpack_hook")
 _RELEASE_STRIDE = 101
 _SAFE_DEPTH = 2000
+_FREED = "a second time"
 
 # While this is set, our unpack hook only adds its argument to the list.
 peeked: ContextVar[list[object] | None] = ContextVar("peeked", default=None)
@@ -40,9 +48,37 @@ def packed_values_of(node: Any) -> list[object]:
                 raw = getattr(node, slot)
                 found += [each.data for each in (raw if isinstance(raw, tuple) else (raw,)) if each is not None]
             else:
-                getattr(node, "saved_tensors" if slot == "_raw_saved_tensors" and _is_custom(node) else slot[4:])
+                getattr(node, _unpacking_name(node, slot))
     peeked.reset(token)
     return found
+
+
+class StaleSlot(NamedTuple):
+    """A tensor that a node holds with no hooks, and that fails PyTorch's version check with this `message`."""
+
+    name: str  # as in the derivative's formula, such as "self" or "result"
+    tensor: Tensor
+    saved_version: int
+    message: str
+
+
+def stale_slots_of(node: Any) -> Iterator[StaleSlot]:
+    for slot in _slots(node.__class__) if CAN_CHECK_SAVES else ():
+        try:
+            saves = _unhooked_saves(node, slot)
+        except RuntimeError:  # this node has run, and has freed its saves
+            continue
+        written = [(save, tensor) for save in saves if (tensor := save.data) is not None and tensor._version]
+        # A saved output can be checked only through its node, which stops at the first stale tensor in a list.
+        through_node = _error_of(partial(getattr, node, _unpacking_name(node, slot))) if written else ""
+        for save, tensor in written if through_node else ():
+            message = _error_of(save.unpack) if len(saves) > 1 else through_node
+            fits = f" {list(shape_of(tensor))}]" in through_node and f"at version {tensor._version};" in through_node
+            if message and "expected version" not in message and fits:
+                message = through_node
+            if expected := re.search(r"expected version (\d+)", message):
+                yield StaleSlot(slot.removeprefix("_raw_saved_"), tensor, int(expected[1]), message)
+                through_node = "" if message == through_node else through_node
 
 
 def has_freed_saves(node: Any) -> bool:
@@ -50,12 +86,38 @@ def has_freed_saves(node: Any) -> bool:
     token = peeked.set([])
     try:
         for slot in _slots(node.__class__):
-            getattr(node, "saved_tensors" if slot == "_raw_saved_tensors" and _is_custom(node) else slot[4:])
+            if not CAN_CHECK_SAVES:
+                getattr(node, _unpacking_name(node, slot))
+            elif any(_FREED in _error_of(each.unpack) for each in _unhooked_saves(node, slot) if each.data is None):
+                return True
     except RuntimeError as error:
-        return "a second time" in str(error)
+        return _FREED in str(error)
     finally:
         peeked.reset(token)
     return False
+
+
+def _unhooked_saves(node: Any, slot: str) -> list[Any]:
+    """To unpack any other would run the user's hook, or all of a checkpointed block."""
+    raw = getattr(node, slot)
+    saves = [save for save in (raw if isinstance(raw, (tuple, list)) else [raw]) if save is not None]
+    return saves if all(save.unpack_hook is None for save in saves) else []
+
+
+def _error_of(unpack: Callable[[], object]) -> str:
+    try:
+        unpack()
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
+def roots_of_failed_pass(traceback: TracebackType | None) -> tuple[Any, tuple[Any, ...]] | None:
+    """The roots and the inputs of the innermost backward pass that an error has come out of."""
+    for frame, _ in reversed(list(walk_tb(traceback))):
+        if frame.f_code.co_name == "_engine_run_backward" and "t_outputs" in frame.f_locals:
+            return frame.f_locals["t_outputs"], frame.f_locals["args"][3]
+    return None
 
 
 def plain_saves_of(custom_node: Any) -> Iterator[tuple[int, Tensor]]:
@@ -82,8 +144,9 @@ def stagger_release(nodes: Iterable[Any]) -> None:
             keeper.metadata["lightning_inplace.next"] = kept
 
 
-def _is_custom(node: Any) -> bool:
-    return hasattr(type(node), "saved_tensors")
+def _unpacking_name(node: Any, slot: str) -> str:
+    is_custom = slot == "_raw_saved_tensors" and hasattr(type(node), "saved_tensors")
+    return "saved_tensors" if is_custom else slot.removeprefix("_raw")
 
 
 @cache

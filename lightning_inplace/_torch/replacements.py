@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import update_wrapper
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 from torch._dynamo import eval_frame
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 AnyFunction = Callable[..., Any]
 # Gets the original function, the arguments and the keywords of a call.
@@ -35,6 +36,8 @@ MODULE_COMPILE = Target(torch.nn.Module, "compile")
 BACKWARD = Target(torch.autograd, "_engine_run_backward", "backward passes")
 OPTIMIZER_STEPPED = Target(torch.optim.Optimizer, "_optimizer_step_code", "optimizer steps")
 ZERO_GRAD = Target(torch.optim.Optimizer, "zero_grad")
+ENTER_LABEL = Target(torch.autograd.profiler.record_function, "__enter__")
+EXIT_LABEL = Target(torch.autograd.profiler.record_function, "__exit__")
 COMPILER_SWITCH = Target(eval_frame, "_maybe_set_eval_frame", "the start and end of compiled code")
 JIT_SCRIPT = Target(getattr(torch.jit, "_script", object), "_script_impl")
 EXPORT = Target(torch.export, "export")
@@ -53,6 +56,19 @@ SAVE_FOR_BACKWARD = Target(FunctionCtx, "save_for_backward")
 def is_compiled_entry(code: CodeType) -> bool:
     """True for the function of dynamo's that stands around each call of compiled code."""
     return code.co_name == "compile_wrapper"
+
+
+def begins_stock_step(label: Any, caller: FrameType) -> bool:
+    """True if the label opens a step in which only torch's own optimizer runs, with no closure and no hook before."""
+    if not label.name.startswith("Optimizer.step#"):
+        return False
+    variables = caller.f_locals
+    arguments = [*variables.get("args", [None]), *variables.get("kwargs", {}).values()]
+    optimizer, others = arguments[0], arguments[1:]
+    if not type(optimizer).__module__.startswith("torch.optim.") or any(each is not None for each in others):
+        return False
+    has_hooks = optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
+    return not (has_hooks or optimizer.defaults.get("differentiable"))
 
 
 def function_class_of(context: Any) -> type:

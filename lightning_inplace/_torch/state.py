@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,15 +24,12 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 push_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
 pop_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
-_top_hooks = _C._autograd._top_saved_tensors_default_hooks
+# The innermost saved-tensor hooks, which are the only ones that run.
+top_hooks: Callable[[], Hooks | None] = partial(_C._autograd._top_saved_tensors_default_hooks, False)
 
 _FAKE, _PROXY = _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY
+_is_jit_tracing, _count_dispatch_modes = _C._is_tracing, _C._len_torch_dispatch_stack
 _BACKWARD_KEY = "lightning_inplace"
-
-
-def top_hooks() -> Hooks | None:
-    """The innermost saved-tensor hooks, which are the only ones that run."""
-    return _top_hooks(False)  # type: ignore[no-any-return]
 
 
 def is_checkpoints(hooks: Hooks) -> bool:
@@ -41,13 +39,17 @@ def is_checkpoints(hooks: Hooks) -> bool:
 
 def is_tracing() -> bool:
     """True while `jit.trace`, `torch.export` or an ONNX export records this thread. They would record our work too."""
-    if _C._is_tracing():
+    if _is_jit_tracing():
         return True
-    return bool(_C._len_torch_dispatch_stack() and (_C._get_dispatch_mode(_FAKE) or _C._get_dispatch_mode(_PROXY)))
+    return bool(_count_dispatch_modes() and (_C._get_dispatch_mode(_FAKE) or _C._get_dispatch_mode(_PROXY)))
 
 
 def place_mode(mode: TorchFunctionMode, on: bool) -> bool:
     """Puts the mode on this thread's stack, beneath the user's modes, or takes it off. Returns whether it was on."""
+    if not _C._len_torch_function_stack():
+        if on:
+            _C._push_on_torch_function_stack(mode)
+        return False
     others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
     was_on = mode in others
     others = [each for each in others if each is not mode]  # Ctrl-C can leave it on twice

@@ -15,6 +15,7 @@ from lightning_inplace._torch.state import without_dispatch_modes
 Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+SCALAR_TYPES = frozenset({int, float, bool, str, slice, type(None), torch.dtype, torch.device})
 _DEEPEST_NESTING = 8
 
 # How many writes PyTorch has counted. All views of a tensor share the count.
@@ -24,6 +25,8 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 def tensors_in(value: object, depth: int = _DEEPEST_NESTING) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
+    if type(value) in SCALAR_TYPES:
+        return []
     items: Iterable[object]
     if isinstance(value, (tuple, list)):
         items = value
@@ -33,7 +36,13 @@ def tensors_in(value: object, depth: int = _DEEPEST_NESTING) -> list[Tensor]:
         items = [getattr(value, name, None) for name in value.__dataclass_fields__]
     else:
         return []
-    return [tensor for item in items for tensor in tensors_in(item, depth - 1)] if depth else []
+    found = []
+    for item in items if depth else ():
+        if type(item) is Tensor:
+            found.append(item)
+        else:
+            found += tensors_in(item, depth - 1)
+    return found
 
 
 def base_of(tensor: Tensor) -> Tensor:

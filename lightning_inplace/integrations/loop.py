@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_inplace.errors import InplaceError, fault_behind
 from lightning_inplace.options import Options, absolute_folder
+from lightning_inplace.report import Kind
 from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.run.life_cycle import LoopEvents, Run
 from lightning_inplace.tracking.places import Call
@@ -47,7 +48,7 @@ class Loop(LoopEvents):
         # A milestone is the end of a backward pass or of an optimizer's step.
         self._milestones = self._serial_at_milestone = 0
         self._backward_passes = 0
-        self._visits: dict[object, int] = {}  # each place that called a module in this batch, with the milestones then
+        self._visits: dict[Call, int] = {}  # each way that a module was called in this batch, with the milestones then
         self._stepped: dict[int, int] = {}  # each optimizer that stepped in this batch, with the backward passes then
         self._optimizers_of_a_step: set[int] = set()
         self._has_backward = False
@@ -67,22 +68,21 @@ class Loop(LoopEvents):
             run.pause()
             run.end_batch(completes_step=bool(self._stepped))
             is_empty = True
-        if fault is not None and not was_tracking and not isinstance(fault, InplaceError):
-            outcome = "neither diagnosed nor repaired" if run.options.fix else "not diagnosed"
-            notes.append(_LATE.format(outcome, run.steps_advice))
-        elif fault is not None and run.is_in_compiled_step:
+        if fault is not None and run.is_in_compiled_step and (was_tracking or _has_unseen_save(fault)):
             notes.append(_COMPILED)
+        elif fault is not None and not was_tracking and not isinstance(fault, InplaceError):
+            outcome = "neither diagnosed nor repaired" if run.options.fix else "not diagnosed"
+            notes += [*run.graph_hints(fault), _LATE.format(outcome, run.steps_advice)]
         run.close(error, notes, is_empty)
 
     def model_called(self, call: Call) -> None:
         self.is_idle = False
-        place = call.module.name, tuple((id(code), offset) for code, offset in call.instructions)
-        if self._visits.get(place, self._milestones) < self._milestones:
+        if self._visits.get(call, self._milestones) < self._milestones:
             self._next_batch(self._serial_at_milestone)
-        elif self.run.is_tracking and place == next(iter(self._visits), None) and not self.run.ledger.has_live_saves():
+        elif self.run.is_tracking and call is next(iter(self._visits), None) and not self.run.ledger.has_live_saves():
             # In a loop that never calls backward, a batch has ended once its graph is gone.
             self._next_batch(self._serial_at_milestone)
-        self._visits[place] = self._milestones
+        self._visits[call] = self._milestones
 
     def backward_ended(self) -> None:
         self._backward_passes += 1
@@ -131,6 +131,10 @@ class Loop(LoopEvents):
         self._visits, self._stepped, self._has_backward = {}, {}, False
         self.run.begin_batch(start=start, begins_update=begins_update)
         self.run.intercept()
+
+
+def _has_unseen_save(fault: BaseException) -> bool:
+    return not isinstance(fault, InplaceError) or any(each.kind == Kind.UNSEEN for each in fault.conflicts)
 
 
 def _open_publisher(dirpath: str | None, default_folder: str | None, rank: int | None) -> "Publisher":

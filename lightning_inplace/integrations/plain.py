@@ -22,10 +22,10 @@ class Tracker:
         'ok'
     """
 
-    def __init__(self, model: Module | None, *, steps: int | None = None, **options: Any) -> None:
+    def __init__(self, model: Module | None, *, steps: int | None = None, watch: bool = True, **options: Any) -> None:
         if not isinstance(model, Module | None):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        self._loop = Loop(Options(steps=steps, **options), model, "track(fix=True)", "track(steps={0})")
+        self._loop = Loop(Options(steps=steps, watch=watch, **options), model, "track(fix=True)", "track(steps={0})")
         self._is_running = False
 
     @property
@@ -67,6 +67,8 @@ def track(
     profile: bool = True,
     check_silent: bool = True,
     dirpath: str | os.PathLike[str] | None = None,
+    watch: bool = True,
+    every: int | None = None,
 ) -> Tracker:
     """Tracks the code in a `with` block: one step, or a whole loop, in plain PyTorch or any framework.
 
@@ -77,10 +79,21 @@ def track(
         profile: Measure memory and time for each layer.
         check_silent: Warn of faults that PyTorch lets through.
         dirpath: Where `report.json`, `fix.diff` and the TensorBoard events go. With None, no file is written.
+        watch: After the tracked steps, keep a light record, so that a later error is still diagnosed.
+        every: Also track one step in each `every` in full, to find a silent fault that begins later.
 
     Example:
         >>> with track(model, fix=True, steps=10, dirpath="out") as tracker:
         ...     train(model)
         >>> print(tracker.report)
     """
-    return Tracker(model, steps=steps, fix=fix, profile=profile, check_silent=check_silent, dirpath=dirpath)
+    return Tracker(
+        model,
+        steps=steps,
+        fix=fix,
+        profile=profile,
+        check_silent=check_silent,
+        dirpath=dirpath,
+        watch=watch,
+        every=every,
+    )

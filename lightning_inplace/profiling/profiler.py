@@ -23,6 +23,10 @@ class Profiler:
     def latest_layers(self) -> list[Layer]:
         return self._history.latest
 
+    @property
+    def is_measuring(self) -> bool:
+        return self._profile is not None
+
     def begin(self, root: Path) -> Observer:
         """Returns the observer that measures the batch. The model may have moved, or only now have been met."""
         devices = self._names.devices()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lightning_inplace.diagnosis.carriers import Cause
 from lightning_inplace.diagnosis.conflicts import conflicts_of, distinct
-from lightning_inplace.diagnosis.kinds import why_not_repaired
+from lightning_inplace.diagnosis.kinds import is_patchable, why_not_repaired
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.errors import InplaceError, InplaceWarning
 from lightning_inplace.gaps import Gaps
@@ -15,10 +15,11 @@ from lightning_inplace.repair.diff.batch import BatchLayout
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.repairer import Repair
 from lightning_inplace.report import Conflict
+from lightning_inplace.run.inquest import Evidence
+from lightning_inplace.run.instruments import Records
 from lightning_inplace.run.mending import Mending
 from lightning_inplace.run.ranks import News, Ranks
 from lightning_inplace.run.reporting import Reporting
-from lightning_inplace.source.trace import Tracer
 from lightning_inplace.tracking.records import Fault
 
 
@@ -42,14 +43,14 @@ class Findings:
         self,
         fix: bool,
         sites: Sites,
-        tracer: Tracer,
+        records: Records,
         patches: PatchSet,
         mending: Mending,
         reporting: Reporting,
         ranks: Ranks,
         gaps: Gaps,
     ) -> None:
-        self._fix, self._sites, self._tracer, self._patches = fix, sites, tracer, patches
+        self._fix, self._sites, self._records, self._patches = fix, sites, records, patches
         self._mending, self._reporting, self._ranks, self._gaps = mending, reporting, ranks, gaps
         self._when = ""
         self._batch: BatchCopy | None = None
@@ -69,6 +70,10 @@ class Findings:
         self.failure: Failure | None = None
         self.failed_ranks: dict[int, str] = {}  # with their errors, in the order that they failed
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._silent or self._repairs or self._raised or self.new_in_batch or self._unsent)
+
     def begin_batch(self, when: str) -> None:
         self._when, self.new_in_batch = when, []
         self.set_batch(None, None)
@@ -84,17 +89,25 @@ class Findings:
         self._repairs.append(repair)
         self._announce_if_new(repair.fault)
 
-    def explain(self, faults: list[Fault], torch_message: str, cause: Cause | None) -> InplaceError:
-        """The error for a step that has failed. What was mended earlier in the same pass is part of the diagnosis."""
+    def explain(self, evidence: Evidence, torch_message: str, late_note: str) -> InplaceError:
+        """The error for a step that has failed. What was mended earlier in the same pass is part of the diagnosis.
+
+        `late_note` says why nothing could have been repaired at this point of the run, if that is so.
+        """
+        faults = evidence.faults
         repairs, self._repairs = self._repairs, []
         mended = [
             repair.fault for repair in repairs if repair.fault not in faults and self._mending.is_new(repair.fault)
         ]
         unmended = [fault for fault in faults if not (fault.had_backup and not self._mending.is_new(fault))] or faults
-        conflicts = distinct(self._conflicts_of([*unmended, *mended], cause))
-        reasons = dict.fromkeys(filter(None, map(why_not_repaired, faults))) if self._fix else {}
-        notes = [f"not repaired: {reason}" for reason in reasons]
-        error = InplaceError(self._reporting.error_text(conflicts, torch_message, notes), conflicts, torch_message)
+        conflicts = distinct(self._conflicts_of([*unmended, *mended], evidence.cause))
+        is_watched = self._records.is_from_watch
+        refusals = [fault for fault in faults if not (is_watched and is_patchable(fault))] if self._fix else []
+        notes = [f"not repaired: {reason}" for reason in dict.fromkeys(filter(None, map(why_not_repaired, refusals)))]
+        notes += [late_note] if late_note and any(map(is_patchable, faults)) else []
+        notes += evidence.hints
+        text = self._reporting.error_text(conflicts, torch_message, notes, is_watched)
+        error = InplaceError(text, conflicts, torch_message)
         self._raised += conflicts
         self.failure = Failure(weakref.ref(error), faults, notes)
         return error
@@ -184,7 +197,7 @@ class Findings:
         for rule, text in self._mending.lasting_writes(repairs) if self._batch is None else ():
             self._reporting.add_notes([text])
             self._warnings.append((text, rule.site.file, rule.site.line))
-        faults = self._mending.commit(repairs, self._tracer.trace, self._batch, self._layout)
+        faults = self._mending.commit(repairs, self._records.trace, self._batch, self._layout)
         self._mended_in_batch += faults
         conflicts = self._conflicts_of(faults)
         for conflict in conflicts:
@@ -201,7 +214,7 @@ class Findings:
     def _conflicts_of(self, faults: list[Fault], cause: Cause | None = None) -> list[Conflict]:
         edits = {}
         with self._gaps.guarding("work out an edit"):
-            edits = self._mending.advice(faults, self._tracer.trace, self._layout)
+            edits = self._mending.advice(faults, self._records.trace, self._layout)
         return conflicts_of(faults, self._sites, self._when, self._ranks.rank, edits, cause)
 
     def _announce_if_new(self, fault: Fault) -> None:

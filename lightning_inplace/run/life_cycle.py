@@ -1,5 +1,6 @@
-"""The life cycle of a run: tracked steps, then steps that only hold patches, and then its end."""
+"""The life cycle of a run: tracked steps, then steps that are only watched or hold patches, and then its end."""
 
+import sys
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
@@ -9,8 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_inplace._torch.devices import is_capturing
 from lightning_inplace._torch.state import without_function_modes
-from lightning_inplace.diagnosis.carriers import cause_of
 from lightning_inplace.diagnosis.conflicts import distinct
+from lightning_inplace.diagnosis.graph_hints import hints_from_traceback
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.errors import InplaceError, add_advice, fault_behind, text_of
 from lightning_inplace.gaps import Gaps, logging_io_errors
@@ -21,35 +22,34 @@ from lightning_inplace.profiling.profiler import Profiler
 from lightning_inplace.repair import stored
 from lightning_inplace.repair.batch import BatchCopy
 from lightning_inplace.repair.diff.batch import BatchLayout
+from lightning_inplace.repair.diff.source_fix import SourceFix
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.repairer import Repairer
 from lightning_inplace.report import Report, Status
 from lightning_inplace.run.findings import Findings
 from lightning_inplace.run.front_end import FrontEnd
+from lightning_inplace.run.inquest import Inquest
+from lightning_inplace.run.instruments import Instruments, Records
 from lightning_inplace.run.mending import Mending
 from lightning_inplace.run.ranks import Ranks
 from lightning_inplace.run.reporting import Reporting
 from lightning_inplace.source.source_file import Unprovable
-from lightning_inplace.source.trace import Tracer
 from lightning_inplace.text import short_path
 from lightning_inplace.tracking import routing
-from lightning_inplace.tracking.faults import freed_faults
-from lightning_inplace.tracking.inplace_uses import InplaceUses
-from lightning_inplace.tracking.interception import Coverage, Interception
+from lightning_inplace.tracking.interception import Interception
 from lightning_inplace.tracking.ledger import Ledger
-from lightning_inplace.tracking.lost_writes import LostWrites
 from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.node_log import NodeLog
 from lightning_inplace.tracking.observer import Intervention, Observer, Observers
-from lightning_inplace.tracking.places import LOOP_SCOPE, Call, ModuleInfo
-from lightning_inplace.tracking.reach import FailedPass
-from lightning_inplace.tracking.recorder import Recorder
+from lightning_inplace.tracking.places import Call
+from lightning_inplace.tracking.reach import BackwardPass, FailedPass
 from lightning_inplace.tracking.records import Fault
 from lightning_inplace.tracking.saving import SaveHooks
 
 _MOST_EXTRA_STEPS = 100
 _NOT_MEASURED = "Compiled code runs untracked, so the layers inside it and what it saves are not measured."
 _NOT_CHECKED = "Compiled code ran untracked, so silent faults inside it were not looked for."
+_NOT_REPAIRED = "not repaired: this error came after the tracked steps, where no copy of a saved tensor is kept."
+_NOT_REPAIRABLE = "{} can patch this, but only in a tracked step, and this error came after them."
 _CAPTURED = "A step was captured into a CUDA graph, where values cannot be compared to find silent faults."
 
 
@@ -77,31 +77,40 @@ class Run:
         self, options: Options, model: Module | None, front_end: FrontEnd, loop: LoopEvents | None = None
     ) -> None:
         self.options, self._front_end, self._loop = options, front_end, loop or LoopEvents()
-        self.gaps, self.ledger, self.ranks = Gaps(), Ledger(), Ranks()
-        self._names = Names(self.ledger, model)
-        self._observers, self._uses, self._lost_writes = Observers(self.gaps), InplaceUses(), LostWrites()
-        self._tracer, self._profiler = (
-            Tracer(self.ledger, self._names),
-            Profiler(self.ledger, self._names, self._observers),
-        )
-        self._node_log = NodeLog()
-        sites, self.patches = Sites(self._names), PatchSet(self._names)
-        self.mending = Mending(self.ledger, self._names, sites, self.patches)
+        self.gaps, self.ledger, self.ranks = Gaps(), Ledger(keeps_every_write=options.watch), Ranks()
+        self._names = names = Names(self.ledger, model)
+        self._records = records = Records(self.ledger, names)
+        self._sites, self.patches, observers = Sites(names), PatchSet(names), Observers(self.gaps)
+        self._profiler = Profiler(self.ledger, names, observers)
+        self.mending = Mending(self.ledger, names, self._sites, self.patches)
         self._reporting = Reporting(
-            front_end, options, sites, self.patches, self._uses, self._profiler, self.ranks, self.gaps
+            front_end, options, self._sites, self.patches, records.uses, self._profiler, self.ranks, self.gaps
         )
         self.findings = Findings(
-            options.fix, sites, self._tracer, self.patches, self.mending, self._reporting, self.ranks, self.gaps
+            options.fix, self._sites, records, self.patches, self.mending, self._reporting, self.ranks, self.gaps
         )
+        self._inquest = Inquest(self.ledger, names, self._sites, records, self.gaps)
         self.repairer = Repairer(self.ledger, self.patches, options.check_silent, self.findings.note_repair)
         self._intervention = self.repairer if options.fix else Intervention()
-        self._hooks = SaveHooks(
-            self.ledger, self._observers, self._intervention, self.gaps, self.findings.notice, options.check_silent
+        self._instruments = Instruments(
+            options,
+            type(model) if front_end.model_is_step else None,
+            self.ledger,
+            names,
+            records,
+            observers,
+            SaveHooks(
+                self.ledger, observers, self._intervention, self.gaps, self.findings.notice, options.check_silent
+            ),
+            self._intervention,
+            self.patches,
+            self._explain,
+            self,
+            self.gaps,
         )
-        self._root = ModuleInfo("", type(model) if front_end.model_is_step else None)
-        self._interception: Interception | None = None
+        self._watched_batch: tuple[object, BatchCopy] | None = None
         self._diff_root = self._no_diff_note = ""
-        self._step_label = 0
+        self._step_label = self._extra_steps = 0
         self._has_given_verdict = False
         self.steps_done = 0
         self.is_tracking = options.tracks(0)
@@ -113,6 +122,14 @@ class Run:
             if not self._front_end.replays:
                 self._settle(exchanges=False)
             return self._reporting.complete()
+
+    @property
+    def _interception(self) -> Interception | None:
+        return self._instruments.interception
+
+    @property
+    def is_watching(self) -> bool:
+        return self.options.watch and not self.is_tracking
 
     @property
     def is_intercepting(self) -> bool:
@@ -155,16 +172,14 @@ class Run:
             self.ledger.update_start = self.ledger.batch_start
         self.findings.begin_batch(when)
         self.mending.begin_batch()
-        self._tracer.begin_batch()
-        self._node_log.begin_batch()
+        self._records.begin_batch()
 
     def restart_batch(self) -> None:
         """The batch is going to run again. Its patches stay."""
         self.ledger.batch_start = self.ledger.update_start = self.ledger.serial
-        self._lost_writes.take_faults()
+        self._records.lost_writes.take_faults()
         self.findings.discard()
-        self._tracer.begin_batch()
-        self._node_log.begin_batch()
+        self._records.begin_batch()
 
     def intercept(
         self,
@@ -175,71 +190,57 @@ class Run:
         profiles: bool = True,
         observers: Sequence[Observer] = (),
     ) -> None:
-        """Intercepts the code that `frame` goes on to call: all of it in a tracked step, and else only what is patched.
+        """Intercepts the code that `frame` goes on to call: all of it in a tracked step, and else what is patched.
 
-        `in_full` tracks a step that is not one of the tracked ones. Unless it `searches`, no new fault is repaired.
+        The watch sees the rest, if it is on. `in_full` tracks a step that is not one of the tracked ones. Unless it
+        `searches`, no new fault is repaired.
         """
-        is_full, scopes = in_full or self.is_tracking, self.patches.scopes()
-        if not (is_full or scopes):
+        is_full = in_full or self.is_tracking
+        if not (is_full or self.options.watch or self.patches.scopes()):
             self.pause()
+            self._instruments.stop()
             return
-        with without_function_modes():
-            own_observers: list[Observer] = []
-            if is_full:
-                with self.gaps.guarding("prepare to track a step"):
-                    own_observers = self._prepare_tracking(batch, profiles)
-            self._observers.replace([*own_observers, *observers])
+        if self._interception is None:
+            self.met_compiled = self.skipped_compiled = False
         self.repairer.begin(searches and is_full, batch and batch[1])
-        recorder = Recorder(
-            self.ledger,
-            self._hooks,
-            self._observers,
-            self._intervention,
-            self.gaps,
-            explain=self._explain if is_full else None,
-            check_silent=self.options.check_silent,
-        )
-        coverage = Coverage(
-            recorder,
-            scopes=None if is_full else scopes,
-            classes={self._names.class_of(scope) for scope in scopes} - {None},
-            has_patches=bool(scopes),
-            holds_compiled_saves=any(rule.save_is_compiled for rule in self.patches.in_force),
-        )
-        if self._interception is not None:
-            self._interception.change_coverage(coverage)
+        if not is_full:
+            self._watched_batch = batch
+            self._instruments.hold_patches(frame)
             return
-        path, scope = (("",), "") if self._front_end.model_is_step else ((), LOOP_SCOPE)
-        root = Call(None, self._root, path, scope, frame)
-        self.met_compiled = self.skipped_compiled = False
-        self._interception = Interception(coverage, root, self._names, self._observers, self, self.gaps)
-        routing.start(self._interception)
+        with without_function_modes(), self.gaps.guarding("prepare to track a step"):
+            self._names.refresh()
+            self._label_batch(batch)
+            if profiles and self.options.profile and self.is_tracking:
+                observers = [self._profiler.begin(("",) if self._front_end.model_is_step else ()), *observers]
+        self._instruments.track(frame, observers)
 
     def pause(self, succeeded: bool = True) -> None:
         """Stops intercepting, until the next call of `intercept`."""
-        interception = self._interception
-        if interception is not None:
-            routing.stop(interception)
+        if self._interception is not None:
             self._note_compiled_code()
-            self._interception = None
+            self._instruments.pause()
+            self._watched_batch = None
             self._end_profile(succeeded)
-            self._observers.replace([])
 
     def end_batch(self, completes_step: bool, is_empty: bool = False, step_label: int | None = None) -> None:
         """`step_label` is the step to file events under, if it is not the number of steps done."""
         self.steps_done += 1 if completes_step else 0
         self._step_label = self.steps_done if step_label is None else step_label
-        if not (self.is_tracking or self.patches.rules):
-            return
-        with without_function_modes():
-            self._finish_batch(is_empty, succeeded=True)
-            self._report_news()
-            if self.is_tracking and completes_step:
-                self._reporting.chart(max(self._step_label - 1, 0))
-            if self.is_tracking and not (self.options.tracks(self.steps_done) or self._awaits_backward()):
-                self.is_tracking = False
-                self._give_verdict()
-        self.findings.warn()
+        if self.is_tracking or self.mending.has_changed or self.findings.has_news:
+            with without_function_modes():
+                self._finish_batch(is_empty, succeeded=True)
+                self._report_news()
+                if self.is_tracking and completes_step:
+                    self._reporting.chart(max(self._step_label - 1, 0))
+                if self.is_tracking and not (self.options.tracks(self.steps_done) or self._awaits_backward()):
+                    self.is_tracking = False
+                    if not self._has_given_verdict:
+                        self._give_verdict()
+            self.findings.warn()
+        else:
+            self.repairer.begin(searches=False)
+        if self.options.tracks(self.steps_done):
+            self.is_tracking = True
 
     def close(self, error: BaseException | None, notes: Sequence[str] = (), is_empty: bool = True) -> None:
         """Ends the run. An in-place error behind `error` gets the final diagnosis and `notes` into its text.
@@ -250,6 +251,7 @@ class Run:
         if is_empty:
             self._profiler.discard()
         self.pause(is_success)
+        self._instruments.stop()
         routing.stop_listening(self._optimizer_stepped)
         self.repairer.end()
         self._finish_batch(is_empty, is_success)
@@ -264,25 +266,38 @@ class Run:
     def abandon(self) -> None:
         """Ends a run in which nothing happened, with no files and no word."""
         self.pause()
+        self._instruments.stop()
         routing.stop_listening(self._optimizer_stepped)
 
     def model_called(self, call: Call) -> None:
         self._loop.model_called(call)
 
-    def backward_started(self) -> None:
-        with without_function_modes(), self.gaps.guarding("prepare for backward"):
-            self._join_ranks()
-            self._note_compiled_code()
-            if self.options.check_silent and is_capturing():
-                self.gaps.add(_CAPTURED)
-            self._collect_lost_writes()
-            self._intervention.before_backward()
+    def graph_hints(self, error: BaseException) -> list[str]:
+        """What the graph alone tells of an error that came while nothing was recorded."""
+        with without_function_modes(), self.gaps.guarding("read the graph"):
+            self._names.refresh()
+            return hints_from_traceback(error.__traceback__, text_of(error), self.ledger, self._sites)
+        return []
 
-    def backward_ended(self, accumulated: bool, completed: bool) -> None:
+    def backward_started(self) -> None:
+        with without_function_modes():
+            try:
+                self._join_ranks()
+                self._note_compiled_code()
+                if self.is_tracking and self.options.check_silent and is_capturing():
+                    self.gaps.add(_CAPTURED)
+                self._collect_lost_writes()
+                self._intervention.before_backward()
+            except Exception:
+                self.gaps.internal_error("prepare for backward")
+
+    def backward_ended(self, backward: BackwardPass, completed: bool) -> None:
         self._intervention.after_backward()
-        if accumulated:
+        if backward.accumulates:
             self._loop.backward_ended()
         with without_function_modes():
+            if completed and self._records.is_from_watch and self.ledger.backward_place is not None:
+                self._records.journal.add_pass(self.ledger.backward_place, backward)
             if completed:
                 self._settle(exchanges=self.is_tracking)
             elif self.is_tracking and not self.ranks.owes_news:  # the cause may be that another rank has failed
@@ -291,47 +306,38 @@ class Run:
             self.findings.warn()
 
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
-        self.ledger.add_optimizer_step(optimizer)
+        with without_function_modes():
+            self.ledger.add_optimizer_step(optimizer, self._instruments.site_of_step(sys._getframe()))
         self._loop.optimizer_stepped(optimizer)
 
     def _awaits_backward(self) -> bool:
         """A generator's forward pass may be many critic steps before its backward, and tracking lasts until then."""
-        is_patient = self.options.tracks(self.steps_done - _MOST_EXTRA_STEPS)
-        return self.options.fix and is_patient and self.repairer.has_undecided_backups()
+        self._extra_steps = self._extra_steps + 1 if self.options.fix and self.repairer.has_undecided_backups() else 0
+        return 0 < self._extra_steps <= _MOST_EXTRA_STEPS
 
     def _join_ranks(self) -> None:
         if self.ranks.join():
             self._reporting.open_folder()
 
-    def _prepare_tracking(self, batch: tuple[object, BatchCopy] | None, profiles: bool) -> list[Observer]:
-        self._names.refresh()
-        self._uses.begin_batch()
+    def _label_batch(self, batch: tuple[object, BatchCopy] | None) -> None:
         if batch is not None:
             self.ledger.label_batch(batch[1].contents.tensors, batch[1].array_addresses)
             self.findings.set_batch(batch[1], BatchLayout.of(batch[0], self.ledger))
-        observers: list[Observer] = [self._uses, self._node_log, self._tracer]
-        observers += [self._lost_writes] if self.options.check_silent else []
-        if profiles and self.options.profile and self.is_tracking:
-            observers.append(self._profiler.begin(("",) if self._front_end.model_is_step else ()))
-        return observers
 
     def _explain(self, faults: list[Fault], torch_message: str, failed: FailedPass | None) -> Exception:
         self._join_ranks()
-        cause = None
-        if failed is not None:
-            index = self._node_log.index()
-            faults = faults or freed_faults(failed, index)
-            with self.gaps.guarding("find what carries the stale graph"):
-                cause = cause_of(faults, failed, index, self.ledger, self._names)
-        for fault in faults:
-            fault.node = None  # the faults are kept, and a node would keep its whole graph
-        error = self.findings.explain(faults, torch_message, cause)
+        self._label_batch(self._watched_batch)
+        late_note = ""
+        if self._records.is_from_watch and not self._front_end.replays:
+            late_note = (_NOT_REPAIRED if self.options.fix else _NOT_REPAIRABLE).format(self._front_end.fix_option)
+            late_note = f"{late_note} {self.steps_advice}"
+        error = self.findings.explain(self._inquest.evidence(faults, torch_message, failed), torch_message, late_note)
         if not self._front_end.replays:
             self._settle(exchanges=True)
         return error
 
     def _collect_lost_writes(self) -> None:
-        for fault in self._lost_writes.take_faults():
+        for fault in self._records.lost_writes.take_faults():
             self.findings.notice(fault)
 
     def _settle(self, exchanges: bool) -> None:
@@ -346,8 +352,9 @@ class Run:
                 self.gaps.add(_NOT_CHECKED)
 
     def _end_profile(self, succeeded: bool) -> None:
-        with without_function_modes(), self.gaps.guarding("measure the layers"):
-            self._profiler.end(succeeded)
+        if self._profiler.is_measuring:
+            with without_function_modes(), self.gaps.guarding("measure the layers"):
+                self._profiler.end(succeeded)
 
     def _finish_batch(self, is_empty: bool, succeeded: bool) -> None:
         if is_empty:
@@ -376,7 +383,7 @@ class Run:
             self.findings.send()
         is_writer = self._reporting.is_writer
         if is_writer:
-            self._update_diff()
+            self._update_diff(self.mending.source_fix)
         folder = self._reporting.publish(self._step_label)
         patches = self.patches.patches(leaving_out=self.mending.rules_before_batch)
         repaired = [conflict for conflict in conflicts if conflict.repaired]
@@ -384,30 +391,47 @@ class Run:
             notices.say(notices.repair_notice(repaired, patches, _report_in(folder), self._remedy(folder)))
         self.mending.begin_batch()
 
-    def _update_diff(self) -> None:
-        report, source_fix = self._reporting.report, self.mending.source_fix
+    def _update_diff(self, source_fix: SourceFix) -> None:
+        report = self._reporting.report
         report.notes = [note for note in report.notes if note != self._no_diff_note]
-        report.diff, self._reporting.diff_bytes, reason = "", b"", "making it failed"
+        report.diff, self._reporting.diff_bytes, self._no_diff_note = "", b"", ""
+        if reason := self._make_diff(source_fix):
+            moment = "fit" if self._front_end.model_is_step else "training"
+            lines = [f"no fix.diff: {reason}.", f"Keep {self._front_end.fix_option}, or do this before {moment}:"]
+            self._no_diff_note = "\n".join([*lines, *(f"  {line}" for line in source_fix.instructions())])
+            self.add_note(self._no_diff_note)
+
+    def _make_diff(self, source_fix: SourceFix) -> str:
+        """Returns why there is none, if so."""
         with self.gaps.guarding("make fix.diff"):
             try:
                 diff = source_fix.diff()
             except Unprovable as obstacle:
-                reason = str(obstacle)
-            else:
-                report.diff, self._reporting.diff_bytes, self._diff_root = diff.text, diff.content, diff.root
-                self._no_diff_note = ""
-                return
-        moment = "fit" if self._front_end.model_is_step else "training"
-        lines = [f"no fix.diff: {reason}.", f"Keep {self._front_end.fix_option}, or do this before {moment}:"]
-        self._no_diff_note = "\n".join([*lines, *(f"  {line}" for line in source_fix.instructions())])
-        self.add_note(self._no_diff_note)
+                return str(obstacle)
+            self._reporting.report.diff, self._reporting.diff_bytes = diff.text, diff.content
+            self._diff_root, self._no_diff_note = diff.root, ""
+            return ""
+        return "making it failed"
+
+    def _has_made_late_diff(self, fault: BaseException) -> bool:
+        """For an error that the watch has diagnosed. Any earlier diff stays, unless this one takes its place."""
+        failure = self.findings.failure
+        if not (self.options.fix and self._records.is_from_watch and failure and failure.error() is fault):
+            return False
+        with self.gaps.guarding("make fix.diff"):
+            source_fix = self.mending.source_fix_for(failure.faults, self._records.trace) if failure.faults else None
+            return source_fix is not None and not self._make_diff(source_fix)
+        return False
 
     def _remedy(self, folder: str | None) -> list[str]:
         if self._no_diff_note:
             return self._no_diff_note.splitlines()
+        return [f"diff     {self._way_to_diff(folder)}"]
+
+    def _way_to_diff(self, folder: str | None) -> str:
         if folder is None:
-            return ["diff     report.diff has the edit that makes it last. Pass a dirpath to get it as fix.diff."]
-        return [f"diff     {notices.apply_command(self._diff_root, f'{folder}/fix.diff')}"]
+            return "report.diff has the edit that makes it last. Pass a dirpath to get it as fix.diff."
+        return notices.apply_command(self._diff_root, f"{folder}/fix.diff")
 
     def _give_verdict(self) -> None:
         """Publishes the report, and says once how the tracked steps went. A repair has spoken for itself."""
@@ -424,6 +448,7 @@ class Run:
             self._report_news()
         else:
             notes = self._record_fault(fault, notes)
+        has_diff = fault is not None and self._has_made_late_diff(fault)
         report.error = _describe(fault or error)
         self.findings.send(report.error)
         if fault is not None:
@@ -433,9 +458,11 @@ class Run:
         if fault is None and first_failure is not None:  # this rank has only lost its connection to that one
             report.error = first_failure[1]
         is_first = first_failure[0] == self.ranks.rank if is_connected and first_failure else fault is not None
-        path = _report_in(self._reporting.publish(self._step_label, for_the_job=is_first))
+        folder = self._reporting.publish(self._step_label, for_the_job=is_first)
+        if has_diff:
+            notes.append(f"the edit is proved, so there is a diff: {self._way_to_diff(folder)}")
         if fault is not None:
-            self._complete_message(fault, error, notes, path)
+            self._complete_message(fault, error, notes, _report_in(folder))
 
     def _record_fault(self, fault: BaseException, notes: list[str]) -> list[str]:
         """Returns the notes that the error is to show."""
@@ -458,7 +485,9 @@ class Run:
             earlier = [conflict for conflict in self.findings.new_in_batch if not conflict.silent]
             conflicts = [known.get(conflict.identity, conflict) for conflict in (*fault.conflicts, *earlier)]
             fault.conflicts = distinct(conflicts)
-            fault.args = (self._reporting.error_text(fault.conflicts, fault.torch_message, notes),)
+            fault.args = (
+                self._reporting.error_text(fault.conflicts, fault.torch_message, notes, self._records.is_from_watch),
+            )
         elif notes and fault is error:
             add_advice(fault, "\n".join(notes))
         if notes and fault is not error:  # the error that replaced it may never show its text

@@ -16,7 +16,7 @@ from lightning_inplace.source.trace import Trace
 from lightning_inplace.text import location
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.records import Cost, Fault, Owner, Storage
+from lightning_inplace.tracking.records import Cost, Fault, Owner, Save, Storage
 
 
 class Mending:
@@ -55,6 +55,17 @@ class Mending:
         on_batch = [(rule, fault) for rule, fault in pairs if fault.save and fault.save.storage.owner is Owner.BATCH]
         batch_rules = [Rule(Action.COPY_BATCH.value, rule.write, site=rule.site) for rule, _ in on_batch if layout]
         return self.source_fix.advice(pairs, batch_rules, trace, layout) if pairs else {}
+
+    def source_fix_for(self, faults: list[Fault], trace: Trace) -> SourceFix | None:
+        """For faults that were not repaired. None unless a copy would have mended each.
+
+        A tensor that is not known to be the model's may belong to a data set, which the write would go on changing.
+        """
+        if not all(
+            fault.save and _is_the_models(fault.save) and fault.writes and is_patchable(fault) for fault in faults
+        ):
+            return None
+        return self.source_fix.with_faults([(rule_for(fault, self._sites), fault) for fault in faults], [], trace, None)
 
     def is_new(self, fault: Fault) -> bool:
         return rule_for(fault, self._sites) not in self._reported
@@ -125,6 +136,10 @@ class Mending:
     def _is_held_by_a_module(self, storage: Storage) -> bool:
         attributes = (list(vars(module).values()) for module in self._names.modules().values())
         return any(self._ledger.find(tensor) is storage for each in attributes for tensor in tensors_in(each, depth=3))
+
+
+def _is_the_models(save: Save) -> bool:
+    return save.had_history or save.is_result or save.storage.is_output or save.storage.owner is Owner.BUFFER
 
 
 _LASTING_WRITE = (

@@ -64,7 +64,10 @@ class Reporting:
     def add_notes(self, notes: Iterable[str]) -> None:
         self.report.notes += [note for note in dict.fromkeys(notes) if note not in self.report.notes]
 
-    def error_text(self, conflicts: list[Conflict], torch_message: str, notes: Sequence[str]) -> str:
+    def error_text(self, conflicts: list[Conflict], torch_message: str, notes: Sequence[str], is_watched: bool) -> str:
+        """The watch has checked no other write, and only a replay could repair what it finds."""
+        if is_watched:
+            return error_text(conflicts, torch_message, notes, 0, self._offer if self._front_end.replays else "")
         safe_sites = sum(entry.safe for entry in self._audit([*self.report.conflicts, *conflicts]))
         return error_text(conflicts, torch_message, notes, safe_sites, self._offer)
 

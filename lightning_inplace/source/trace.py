@@ -1,28 +1,34 @@
 """Notes what each line of the user's code did in a batch. It keeps no tensor and no frame."""
 
-import inspect
 import sys
+from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import CodeType
-from typing import Any
+from functools import cache
+from operator import is_
+from types import CodeType, FunctionType, MappingProxyType
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from lightning_inplace._torch.modules import has_forward_hooks, is_compiled
 from lightning_inplace._torch.state import any_autocast_is_on
-from lightning_inplace._torch.tensors import has_history, is_dense, tensors_in
+from lightning_inplace._torch.tensors import SCALAR_TYPES, has_history, is_dense, tensors_in
 from lightning_inplace.origins import is_plumbing, is_users
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call, Instruction, Place
-from lightning_inplace.tracking.records import Save, Storage, Write
+from lightning_inplace.tracking.records import Storage, Write
 
 # A value with each tensor replaced by its storage, and all else by None.
 Outline = Storage | list["Outline"] | None
+
+_SEQUENTIAL = torch.nn.Sequential.forward.__code__
 
 # These copy in one step, and return their input in another: in eval mode, or for another dtype, device or layout.
 _MAY_RETURN_INPUT = {
@@ -31,51 +37,81 @@ _MAY_RETURN_INPUT = {
 }  # fmt: skip
 
 
-@dataclass(eq=False)
 class Execution:
-    """One call of a torch function from a line of source, or one call of a module, whose `place.op` is empty."""
+    """One call of a torch function from a line of source, or one call of a module, whose `place.op` is empty.
 
-    place: Place
-    between: list[CodeType] | None  # the plumbing between that line and the callee, or None if torch made the call
-    args: list[Outline]
-    kwargs: dict[str, Outline]
+    Defaults sit on the class, since most are never set.
+    """
+
+    kwargs: Mapping[str, Outline] = MappingProxyType({})
     result: Outline = None
     last_serial: int | None = None  # None if it raised
-    exposed: set[Storage] = field(default_factory=set)  # handed to code that could keep it: a hook, or a custom module
+    exposed: frozenset[Storage] | set[Storage] = frozenset()  # handed to code that could keep it, such as a hook
 
     # For a torch function that writes.
-    copy_keeps_graph: bool = False  # a copy of what it writes to would carry the same gradient
-    keeps_dtype: bool = False  # its out-of-place form would give the dtype of what it writes to
-    is_plain: bool = False  # what it writes to is contiguous, and autocast is off
+    copy_keeps_graph = False  # a copy of what it writes to would carry the same gradient
+    keeps_dtype = False  # its out-of-place form would give the dtype of what it writes to
+    is_plain = False  # what it writes to is contiguous, and autocast is off
 
     # For a module.
     forward: CodeType | None = None  # its code, if that is not torch's own and is all that the call runs
-    has_hooks: bool = False
-    seen_by_hooks: set[Storage] = field(default_factory=set)
-    is_sealed: bool = False  # it is a library's, and when it returned, none of its modules held on to its results
-    is_sequential: bool = False
+    has_hooks = False
+    seen_by_hooks: frozenset[Storage] | set[Storage] = frozenset()
+    is_sealed = False  # it is a library's, and when it returned, none of its modules held on to its results
+    is_sequential = False
     parent: "Execution | None" = None  # the module call that this one was made in
     previous: "Execution | None" = None  # the module call before it, in the same parent
+
+    def __init__(self, place: Place, args: list[Outline]) -> None:
+        self.place = place
+        self.args = args
+
+    @property
+    def between(self) -> list[CodeType] | None:
+        """The plumbing between that line and the callee, or None if torch made the call."""
+        return self.place.call_site.plumbing
 
 
 @dataclass
 class Trace:
-    """What ran in one batch."""
+    """What ran in one batch, or what the watch met for the first time."""
 
     runs: list[Execution] = field(default_factory=list)
-    savers: dict[Place, Execution | None] = field(default_factory=dict)  # the execution that each save belongs to
     writes: defaultdict[Storage, list[Write]] = field(default_factory=lambda: defaultdict(list))
     origins: dict[Storage, Storage] = field(default_factory=dict)  # a copy that another step might not make: its source
+    _by_instruction: dict[tuple[int, int], list[Execution]] = field(default_factory=dict)
+    _indexed = 0
 
     def after(self, serial: int) -> "Trace":
         """The part that came after this serial number."""
-        later = Trace([run for run in self.runs if run.place.serial > serial])
-        later.savers = {place: run for place, run in self.savers.items() if place.serial > serial}
+        later = Trace(self.runs[bisect_right(self.runs, serial, key=_serial_of) :])
         later.origins = {copy: origin for copy, origin in self.origins.items() if copy.born > serial}
         for storage, writes in self.writes.items():
             if writes[-1].serial > serial:
                 later.writes[storage] = [write for write in writes if write.serial > serial]
         return later
+
+    def saver_of(self, place: Place) -> Execution | None:
+        """The execution that a save belongs to. If a library saved, that is the user's call of the library."""
+        for run in self.runs[self._indexed :]:
+            if run.between is not None:
+                self._by_instruction.setdefault(_key_of(run.place.innermost), []).append(run)
+        self._indexed = len(self.runs)
+        here = next((each for each in place.stack() if is_users(each[0].co_filename)), None)
+        runs = [] if here is None else self._by_instruction.get(_key_of(here), [])
+        index = bisect_right(runs, place.serial, key=_serial_of)
+        if not index:
+            return None
+        ended = runs[index - 1].last_serial
+        return runs[index - 1] if ended is None or ended >= place.serial else None
+
+
+def _serial_of(run: Execution) -> int:
+    return run.place.serial
+
+
+def _key_of(instruction: Instruction) -> tuple[int, int]:
+    return id(instruction[0]), instruction[1]
 
 
 def storages_in(outline: Outline) -> list[Storage]:
@@ -91,7 +127,8 @@ class Tracer(Observer):
         self._ledger, self._names = ledger, names
         self.trace = Trace()
         self._in_backward = False
-        self._open: dict[Call | int, Execution] = {}  # operations are keyed by their serial numbers
+        self._open: dict[Call | int | None, Execution] = {}  # operations are keyed by their serial numbers
+        self._custom_calls: set[Call] = set()  # the open calls that run code other than torch's own
         self._last_child: dict[Call | None, Execution] = {}
 
     def begin_batch(self) -> None:
@@ -101,60 +138,63 @@ class Tracer(Observer):
         self._last_child.clear()
 
     def entering(self, call: Call, args: tuple[Any, ...]) -> None:
-        module = self._names.module(call.module.name)
-        if module is not None and self._is_worth_tracing():
-            place = Place(call, None, "", self._ledger.serial + 1, 0)
-            run = self._begin(call, place, _plumbing_below(call.instructions), args, {})
-            run.parent = self._open.get(call.parent) if call.parent else None
-            run.previous, run.has_hooks = self._last_child.get(call.parent), has_forward_hooks(module)
-            forward = self._bare_forward(call)
-            run.is_sequential = forward is torch.nn.Sequential.forward.__code__
-            run.forward = None if forward is None or is_plumbing(forward.co_filename) else forward
-        self._expose(call, args)
+        if self._is_worth_tracing() and (module := self._names.module(call.module.name)) is not None:
+            run = self._open[call] = Execution(Place(call.entry, self._ledger.serial + 1, 0), self._outlines(args))
+            self.trace.runs.append(run)
+            run.parent = self._open.get(call.parent)
+            run.previous = self._last_child.get(call.parent)
+            run.has_hooks = has_forward_hooks(module)
+            forward = None if run.has_hooks else _forward_of(module)
+            if forward is None or not is_plumbing(forward.co_filename):
+                run.forward = forward
+                self._custom_calls.add(call)
+                self._expose(args, run.has_hooks)
+            elif forward is _SEQUENTIAL:
+                run.is_sequential = True
 
     def leaving(self, call: Call, args: tuple[Any, ...], result: object) -> None:
-        self._expose(call, result)
+        run = self._open.get(call)
+        if run is None:
+            return
+        is_custom = call in self._custom_calls
+        if is_custom:
+            self._custom_calls.discard(call)
+            self._expose(result, run.has_hooks)
+        del self._open[call]
         self._last_child.pop(call, None)
-        if run := self._open.pop(call, None):
-            self._last_child[call.parent] = run
-            if result is not None:
-                run.result, run.last_serial = self._outline(result), self._ledger.serial
-                run.is_sealed = self._is_sealed(call, run)
+        self._last_child[call.parent] = run
+        if result is not None:
+            run.result = self._outline(result)
+            run.last_serial = self._ledger.serial
+            run.is_sealed = is_custom and self._is_sealed(call, run)
 
     def starting(self, operation: Operation) -> None:
-        between = _plumbing_below(operation.place.instructions) if self._is_worth_tracing() else None
-        if between is None:
+        if operation.place.call_site.plumbing is None or not (self._open or self._is_worth_tracing()):
             return
-        run = self._begin(operation.serial, operation.place, between, operation.args, operation.kwargs)
+        args = operation.args
+        # The common case: the ledger has looked up the arguments already, and all of them are tensors.
+        is_plain = len(args) == len(operation.tensors) and all(map(is_, args, operation.tensors))
+        outlines = cast("list[Outline]", operation.storages) if is_plain else self._outlines(args)
+        run = self._open[operation.serial] = Execution(operation.place, outlines)
+        self.trace.runs.append(run)
+        if operation.kwargs:
+            run.kwargs = {name: self._outline(value) for name, value in operation.kwargs.items()}
         if len(operation.targets) == 1:
             target = operation.targets[0]
-            others = [*operation.tensors, *(each for each in operation.args if isinstance(each, (float, complex)))]
+            others = [*operation.tensors, *(each for each in args if isinstance(each, (float, complex)))]
             run.copy_keeps_graph = not target.requires_grad or (torch.is_grad_enabled() and has_history(target))
             run.keeps_dtype = is_dense(target) and all(_keeps_dtype(target, other) for other in others)
             run.is_plain = run.keeps_dtype and target.is_contiguous() and not any_autocast_is_on()
 
     def finished(self, operation: Operation, result: object) -> None:
-        run, name = self._open.pop(operation.serial, None), operation.op.name
-        may_alias = name in _MAY_RETURN_INPUT or "dropout" in name
-        if isinstance(result, Tensor) and (may_alias or not is_dense(result)) and self._is_worth_tracing():
-            made = self._ledger.storage_of(result)
-            if operation.tensors and made.born == operation.serial:
-                self.trace.origins[made] = self._origin(operation.tensors[0])
-            elif run is not None and not operation.tensors:  # it may share the memory of a NumPy array
-                run.exposed.add(made)
+        run = self._open.pop(operation.serial, None)
+        outputs = operation.outputs
+        is_tensor = len(outputs) == 1 and isinstance(result, Tensor)
+        if is_tensor and (_may_return_input(operation.op.name) or not _has_plain_storage(result, outputs[0])):
+            self._note_possible_alias(operation, run)
         if run is not None:
-            run.result, run.last_serial = self._outline(result), self._ledger.serial
-
-    def saved(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
-        # If a library saved it, the line that can be edited is the user's call of the library.
-        place = operation.place
-        here = (
-            place.innermost
-            if is_users(place.innermost[0].co_filename)
-            else next((each for each in place.stack() if is_users(each[0].co_filename)), None)
-        )
-        on_lines = (run for run in reversed(list(self._open.values())) if run.between is not None)
-        self.trace.savers[operation.place] = next((run for run in on_lines if run.place.innermost == here), None)
+            run.result = outputs[0] if is_tensor else self._outline(result)
+            run.last_serial = self._ledger.serial
 
     def wrote(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> None:
         if self._is_worth_tracing():
@@ -170,39 +210,40 @@ class Tracer(Observer):
         """A long evaluation would fill memory with executions, and no fault can come of it."""
         return torch.is_grad_enabled() or bool(self._open) or self._in_backward or self._ledger.has_live_saves()
 
-    def _begin(
-        self,
-        key: Call | int,
-        place: Place,
-        between: list[CodeType] | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Execution:
-        outlines = {name: self._outline(value) for name, value in kwargs.items()}
-        run = self._open[key] = Execution(place, between, [self._outline(arg) for arg in args], outlines)
-        self.trace.runs.append(run)
-        return run
+    def _note_possible_alias(self, operation: Operation, run: Execution | None) -> None:
+        made = operation.outputs[0]
+        if operation.tensors and made.born == operation.serial and (run is not None or self._is_worth_tracing()):
+            self.trace.origins[made] = self._origin(operation.tensors[0])
+        elif run is not None and not operation.tensors:  # it may share the memory of a NumPy array
+            run.exposed = {*run.exposed, made}
+
+    def _outlines(self, values: Iterable[object]) -> list[Outline]:
+        storage_of = self._ledger.storage_of
+        return [storage_of(each) if type(each) is Tensor else self._outline(each) for each in values]
 
     def _outline(self, value: object) -> Outline:
+        if type(value) in SCALAR_TYPES:
+            return None
         if isinstance(value, Tensor):
             return self._ledger.storage_of(value)
         if isinstance(value, (list, tuple)):
-            return [self._outline(item) for item in value]
+            return self._outlines(value)
         return [self._ledger.storage_of(tensor) for tensor in tensors_in(value)] or None
 
     def _origin(self, tensor: Tensor) -> Storage:
         storage = self._ledger.storage_of(tensor)
         return self.trace.origins.get(storage, storage)
 
-    def _expose(self, call: Call, value: object) -> None:
-        forward = self._bare_forward(call)
-        if self._open and (forward is None or not is_plumbing(forward.co_filename)):
-            origins = [self._origin(tensor) for tensor in tensors_in(value)]
-            has_hooks = (module := self._names.module(call.module.name)) is not None and has_forward_hooks(module)
-            for run in list(self._open.values()):
-                run.exposed.update(origins)
-                if has_hooks:
-                    run.seen_by_hooks.update(map(self._ledger.storage_of, tensors_in(value)))
+    def _expose(self, value: object, has_hooks: bool) -> None:
+        """A module of the user's, or its hooks, could keep these tensors."""
+        tensors = tensors_in(value)
+        origins = [self._origin(tensor) for tensor in tensors]
+        for run in list(self._open.values()):
+            run.exposed = run.exposed or set()
+            run.exposed |= set(origins)
+            if has_hooks:
+                run.seen_by_hooks = run.seen_by_hooks or set()
+                run.seen_by_hooks |= set(map(self._ledger.storage_of, tensors))
 
     def _is_sealed(self, call: Call, run: Execution) -> bool:
         """A library's source is too indirect to follow, so for its models the attributes and hooks are looked at."""
@@ -221,21 +262,32 @@ class Tracer(Observer):
                 return False
         return True
 
-    def _bare_forward(self, call: Call) -> CodeType | None:
-        """The code of the module's `forward`, if a call of the module runs nothing else."""
-        module = self._names.module(call.module.name)
-        if module is None or has_forward_hooks(module):
-            return None
-        if is_compiled(module):  # it only passes the call on, and the module inside is seen
-            return type(module).__init__.__code__
-        forward = inspect.getattr_static(module, "forward")
-        return forward.__code__ if inspect.isfunction(forward) and not hasattr(forward, "__wrapped__") else None
+
+def _forward_of(module: Module) -> CodeType | None:
+    """The code of the module's `forward`, unless something wraps it."""
+    if "forward" not in vars(module):
+        return _forward_of_class(type(module))
+    if is_compiled(module):  # it only passes the call on, and the module inside is seen
+        return type(module).__init__.__code__
+    return _code_of(vars(module)["forward"])
 
 
-def _plumbing_below(instructions: list[Instruction]) -> list[CodeType] | None:
-    """The frames up to the first that is not plumbing, or None if they all are."""
-    codes = [code for code, _ in instructions]
-    return next((codes[:depth] for depth, code in enumerate(codes) if not is_plumbing(code.co_filename)), None)
+def _forward_of_class(cls: type) -> CodeType | None:
+    return _code_of(next((vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)), None))
+
+
+def _code_of(function: object) -> CodeType | None:
+    return function.__code__ if type(function) is FunctionType and not hasattr(function, "__wrapped__") else None
+
+
+@cache
+def _may_return_input(op: str) -> bool:
+    return op in _MAY_RETURN_INPUT or "dropout" in op
+
+
+def _has_plain_storage(tensor: Any, storage: Storage) -> bool:
+    """False where one tensor's storage does not show what it shares with another, as with a sparse or wrapped one."""
+    return (storage() is not tensor) if type(tensor) is Tensor else is_dense(tensor)
 
 
 def _keeps_dtype(target: Tensor, operand: Any) -> bool:

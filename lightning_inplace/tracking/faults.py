@@ -6,7 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from lightning_inplace._torch.graph import has_freed_saves
-from lightning_inplace._torch.tensors import base_of, is_parameter, shape_of, storage_bytes, version_of, viewed_bytes
+from lightning_inplace._torch.tensors import (
+    base_of,
+    is_parameter,
+    node_of,
+    shape_of,
+    storage_bytes,
+    version_of,
+    viewed_bytes,
+)
 from lightning_inplace.errors import version_message
 from lightning_inplace.tracking.checksums import checksum, has_changed
 from lightning_inplace.tracking.ledger import Ledger, describe_write
@@ -98,12 +106,15 @@ def refused_fault(ledger: Ledger, operation: Operation, message: str) -> Fault:
     """For a call that PyTorch has refused because of a write."""
     if "has been modified inplace" in message:  # a view's base was written earlier, and now the view is used
         storages = [ledger.find(tensor) for tensor in operation.tensors if base_of(tensor) is not tensor]
-        writes = [storage.last_write for storage in storages if storage and storage.last_write][:1]
+        steps = ledger.optimizer_writes()
+        known = (write for each in storages if each for write in (each.last_write, *steps.get(each, ())) if write)
+        writes = sorted(known, key=lambda write: write.serial)[-1:]
     else:
         writes = [describe_write(operation, tensor) for tensor in (operation.targets or operation.tensors)[:1]]
     fault = Fault(None, writes, operation.place, refusal=message, obstacle=operation.obstacle)
     for target in (operation.targets or operation.tensors)[:1]:
         fault.origin, fault.to_parameter = ledger.storage_of(target).origin, is_parameter(target)
+        fault.node = node_of(target)
     return fault
 
 
@@ -116,7 +127,7 @@ def freed_faults(failed: FailedPass, index: NodeIndex) -> list[Fault]:
         if (place is None or place.read_by not in (None, failed.place)) and has_freed_saves(node):
             writes = [Write(place.read_by)] if place and place.read_by else []
             faults.append(Fault(None, writes, place or failed.place, is_freed=True, node=node))
-    return sorted(faults, key=lambda fault: -fault.nearest.serial) or [Fault(None, [], failed.place, is_freed=True)]
+    return faults
 
 
 def unchecked_read_fault(operation: Operation, tensor: Tensor, storage: Storage, obstacle: str) -> Fault:

@@ -4,32 +4,44 @@ A function mode sees operations. What no mode sees comes through replaced attrib
 """
 
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
 from threading import get_ident
 from types import FrameType
 from typing import Any, Protocol
 
-import torch
+from torch import Tensor, is_grad_enabled
 from torch.autograd.function import BackwardCFunction
+from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from lightning_inplace._torch.replacements import AnyFunction, function_class_of
+from lightning_inplace._torch.replacements import AnyFunction, begins_stock_step, function_class_of
 from lightning_inplace._torch.state import handed_to_engine, handed_value, in_func_transform, is_tracing, place_mode
 from lightning_inplace.gaps import Gaps
+from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
 from lightning_inplace.tracking.observer import Observers
-from lightning_inplace.tracking.operations import BACKWARD, CHECKPOINT, READ_GRAD, Op, describe
-from lightning_inplace.tracking.places import BACKWARD_SCOPE, Call
+from lightning_inplace.tracking.operations import (
+    BACKWARD,
+    CHECKPOINT,
+    METADATA,
+    READ_GRAD,
+    Op,
+    describe,
+    describe_custom,
+    has_writing_keyword,
+)
+from lightning_inplace.tracking.places import BACKWARD_SCOPE, Call, CallSite, CallSites, ModuleInfo
 from lightning_inplace.tracking.reach import BackwardPass
 from lightning_inplace.tracking.recorder import Recorder
-from lightning_inplace.tracking.threads import EngineThreads, ThreadState
-from lightning_inplace.tracking.transparency import RecursionRoom, as_called_from, unwrapped_function
+from lightning_inplace.tracking.threads import AnyRecorder, Args, EngineThreads, Kwargs, ThreadState
+from lightning_inplace.tracking.transparency import NATIVE_TYPES, RecursionRoom, stand_in_for, unwrapped_function
+from lightning_inplace.tracking.watch import Watch
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+# How far above a method of ours the replaced attribute's wrapper stands. Its handler is between them.
+_WRAPPER = 2
 
 
 class Milestones(Protocol):
@@ -40,40 +52,59 @@ class Milestones(Protocol):
 
     def backward_started(self) -> None: ...
 
-    def backward_ended(self, accumulated: bool, completed: bool) -> None: ...
+    def backward_ended(self, backward: BackwardPass, completed: bool) -> None: ...
 
 
 @dataclass(frozen=True)
 class Coverage:
     """How much is intercepted, and who records it.
 
-    `scopes` confines interception to the own code of the named modules, and None is everywhere. A module that
-    was never tracked, such as an idle expert or a later fold's model, is included if it has one of their `classes`.
+    `scopes` confines the recorder to the own code of the named modules, and None is everywhere. A module that was
+    never tracked, such as an idle expert or a later fold's model, is included if it has one of their `classes`. All
+    other code goes to the `watch`, if there is one.
     """
 
     recorder: Recorder
+    watch: Watch | None = None
     scopes: Container[str] | None = None
     classes: Container[type | None] = ()
     has_patches: bool = False
     holds_compiled_saves: bool = False
 
-    def includes(self, call: Call) -> bool:
+    def recorder_of(self, call: Call) -> AnyRecorder | None:
         if self.scopes is None or call.scope in self.scopes:
-            return True
-        return not call.module.was_tracked and call.module.cls in self.classes
+            return self.recorder
+        return self.recorder if not call.module.was_tracked and call.module.cls in self.classes else self.watch
+
+    @property
+    def recorder_of_backward(self) -> AnyRecorder:
+        """All that backward calls is seen: checkpointing may run patched code again, or read what that overwrote."""
+        return self.recorder if self.watch is None or self.has_patches else self.watch
 
 
 class Interception(TorchFunctionMode):
-    """Tracking on the thread that made it, and on the engine's threads during that thread's backward passes."""
+    """Tracking on the thread that made it, and on the engine's threads during that thread's backward passes.
+
+    `root` is the code outside every module, and begins in the frame whose id is `anchor`.
+    """
 
     def __init__(
-        self, coverage: Coverage, root: Call, names: Names, observers: Observers, milestones: Milestones, gaps: Gaps
+        self,
+        coverage: Coverage,
+        root: Call,
+        anchor: int,
+        ledger: Ledger,
+        sites: CallSites,
+        names: Names,
+        observers: Observers,
+        milestones: Milestones,
+        gaps: Gaps,
     ) -> None:
         self.coverage, self.names, self.gaps = coverage, names, gaps
-        self._observers, self._milestones = observers, milestones
+        self._ledger, self._sites, self._observers, self._milestones = ledger, sites, observers, milestones
         self._thread = get_ident()
         self._recursion = RecursionRoom()
-        self.state = ThreadState(root, is_in_scope=coverage.includes(root))
+        self.state = ThreadState(root, anchor, coverage.recorder_of(root))
         self.is_active = False
         self.met_checkpoint = False
         self.met_compiled = False  # compiled code was called, if only to be run eagerly
@@ -81,42 +112,46 @@ class Interception(TorchFunctionMode):
 
     def activate(self, is_active: bool) -> None:
         self.is_active = is_active
-        self.place_mode(self.state.is_in_scope)
+        self.place_mode(self.state.recorder is not None)
         if not is_active:
             self._recursion.give_back()
 
     def change_coverage(self, coverage: Coverage) -> None:
         """Call this only between the model's calls."""
         self.coverage = coverage
-        self.state.is_in_scope = coverage.includes(self.state.call)
-        self.place_mode(self.state.is_in_scope)
+        self.state.recorder = coverage.recorder_of(self.state.call)
+        self.place_mode(self.state.recorder is not None)
 
     def place_mode(self, on: bool) -> bool:
         """Returns whether the mode was on."""
         return place_mode(self, on and self.is_active)
 
-    def thread_state(self) -> ThreadState | None:
-        if get_ident() == self._thread:
-            return self.state
-        threads: EngineThreads | None = handed_value()
-        return threads.state() if threads is not None and threads.owner is self else None
+    def site(self, state: ThreadState, op: Op, frame: FrameType | None) -> CallSite:
+        return self._sites.site(state.call, op.name, frame, state.anchor)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frame = sys._getframe().f_back
-        function = unwrapped_function(function, frame)
+        if type(function) not in NATIVE_TYPES:
+            function = unwrapped_function(function, frame)
+        if kwargs is None:
+            kwargs = {}
         op = describe(function)
-        if is_tracing():
-            return function(*args, **(kwargs or {}))
-        call = as_called_from(frame, function)
+        if op is METADATA or is_tracing():
+            return function(*args, **kwargs)
+        state = self.state if get_ident() == self._thread else self._engine_state()
         if op is READ_GRAD:
             self._observers.announce(self._observers.reading_grad, args[0])
-        elif op is not None and self.is_active and (state := self.thread_state()) is not None:
-            return self.coverage.recorder.run(state, op, call, args, kwargs or {}, frame)
-        return call(*args, **kwargs) if kwargs else call(*args)
+        elif op is not None and state is not None and (recorder := state.recorder) is not None and self.is_active:
+            is_harmless = op.only_computes and not (is_grad_enabled() or (kwargs and has_writing_keyword(kwargs)))
+            if not (is_harmless and (self._ledger.quiet_since or recorder is self.coverage.watch)):
+                site = self._sites.site(state.call, op.name, frame, state.anchor)
+                return recorder.run(state, op, site, function, args, kwargs)
+        return stand_in_for(frame)(function, args, kwargs)
 
     def call_module(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        call = self._begin_call(state, args, sys._getframe())
-        parent, inputs, result = state.call, args[1:], None
+        call = self._begin_call(state, args, sys._getframe(_WRAPPER + 1))
+        parent, anchor, observers, watch = state.call, state.anchor, self._observers, self.coverage.watch
+        result, has_begun_tracing = None, False
         state.module_depth += 1
         try:
             if state.module_depth > RecursionRoom.LEAST_DEPTH:
@@ -124,100 +159,156 @@ class Interception(TorchFunctionMode):
             if call is None or not self.is_active:
                 call = None
                 return original(*args, **kwargs)
-            state.call = call
-            self._observers.announce(self._observers.entering, call, inputs)
-            # All that backward calls is seen: checkpointing may run patched code again, or read what that overwrote.
-            is_in_scope = bool(state.passes) or self.coverage.includes(call)
-            if is_in_scope == state.is_in_scope:
+            state.call, state.anchor = call, id(sys._getframe())
+            if watch is not None and call.entry.is_new:
+                has_begun_tracing = watch.begin_tracing(state, call.entry)
+            if observers.entering:
+                observers.announce(observers.entering, call, args[1:])
+            recorder = self.coverage.recorder_of_backward if state.passes else self.coverage.recorder_of(call)
+            if recorder is state.recorder:
                 result = original(*args, **kwargs)
             else:
-                result = self._with_mode(state, is_in_scope, original, args, kwargs)
+                result = self._under(state, recorder, original, args, kwargs)
+            call.returns_one_tensor = type(result) is Tensor
             return result
         finally:
-            state.call, state.module_depth = parent, state.module_depth - 1
-            if call is not None:
-                self._observers.announce(self._observers.leaving, call, inputs, result)
+            state.call, state.anchor = parent, anchor
+            state.module_depth -= 1
+            if call is not None and observers.leaving:
+                observers.announce(observers.leaving, call, args[1:], result)
+            if has_begun_tracing and watch is not None:
+                watch.end_tracing()
 
     def call_without_mode(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        return self._with_mode(state, False, original, args, kwargs)
+        return self._under(state, None, original, args, kwargs)
 
     def zero_grad(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         """Dropping gradients shows nothing worth a record, but filling them with zeros is a write."""
         drops_gradients = args[1] if len(args) > 1 else kwargs.get("set_to_none", True)
-        return self._with_mode(state, state.is_in_scope and not drops_gradients, original, args, kwargs)
+        return self._under(state, None if drops_gradients else state.recorder, original, args, kwargs)
+
+    def enter_label(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+        """A label for torch's profiler is all that shows where an optimizer's step begins.
+
+        While no save is recorded, the step's writes can only matter as a whole, so the mode is lifted for them.
+        """
+        is_seen = state.recorder is not None and not state.passes
+        if is_seen and begins_stock_step(args[0], sys._getframe(_WRAPPER + 1)) and not self._ledger.has_live_saves():
+            state.is_in_optimizer = True
+            self.place_mode(False)
+        return original(*args, **kwargs)
+
+    def exit_label(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+        if args[1] is not None:  # a step that raises does not get as far as saying that it has ended
+            self.leave_optimizer(state)
+        return original(*args, **kwargs)
+
+    def leave_optimizer(self, state: ThreadState) -> None:
+        if state.is_in_optimizer:
+            state.is_in_optimizer = False
+            self.place_mode(state.recorder is not None)
 
     def call_opaque(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs, op: Op) -> Any:
         self.met_checkpoint |= op is CHECKPOINT
         # A checkpoint's inputs stand in for the saves inside it, some of which may be patched.
-        if not (op is CHECKPOINT or state.passes or self.coverage.includes(state.call)):
+        coverage = self.coverage
+        recorder = (
+            coverage.recorder_of_backward if op is CHECKPOINT or state.passes else coverage.recorder_of(state.call)
+        )
+        if recorder is None:
             return original(*args, **kwargs)
-        return self.coverage.recorder.run(state, op, original, args, kwargs, sys._getframe())
+        return recorder.run(state, op, self.site(state, op, sys._getframe(_WRAPPER).f_back), original, args, kwargs)
 
     def apply_function(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         function_class, inputs = args[0], args[1:]
-        self.met_checkpoint |= function_class is CheckpointFunction
-        if not (state.is_in_scope or function_class is CheckpointFunction):
+        is_checkpoint = function_class is CheckpointFunction
+        self.met_checkpoint |= is_checkpoint
+        recorder = self.coverage.recorder_of_backward if is_checkpoint else state.recorder
+        if recorder is None:
             return original(*args, **kwargs)
-        op = Op(f"{function_class.__name__}.apply", may_write=function_class is not CheckpointFunction)
-        apply = partial(original, function_class)
-        return self.coverage.recorder.run(state, op, apply, inputs, kwargs, sys._getframe(), hooked=False)
+        op = describe_custom(function_class.__name__, may_write=not is_checkpoint)
+        site = self.site(state, op, sys._getframe(_WRAPPER).f_back)
+        return recorder.run(state, op, site, partial(original, function_class), inputs, kwargs, hooked=False)
 
     def save_for_backward(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         context, running = args[0], state.operation
-        if state.is_in_scope and isinstance(context, BackwardCFunction):
-            name = f"{function_class_of(context).__name__}.apply"
-            if running is None or running.op.name != name:
-                # Above this frame come the two of `routing`, and then the Function's own `forward`.
-                self.coverage.recorder.expect(state, context, Op(name), sys._getframe(3).f_back)
+        if state.recorder is not None and isinstance(context, BackwardCFunction):
+            op = describe_custom(function_class_of(context).__name__, may_write=False)
+            if running is None or running.op.name != op.name:
+                # The caller is the Function's own `forward`.
+                state.recorder.expect(state, context, op, self.site(state, op, sys._getframe(_WRAPPER + 1).f_back))
         return original(*args, **kwargs)
 
     def run_backward(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         if in_func_transform():
             return original(*args, **kwargs)
-        roots, _, _, create_graph, inputs = args[:5]
-        backward = BackwardPass(roots, inputs, accumulates=kwargs.get("accumulate_grad", False))
-        caller, outer_passes, completed = state.call, state.passes, False
-        call = Call(caller, caller.module, caller.path, BACKWARD_SCOPE, sys._getframe())
+        roots, _, keeps_graph, create_graph, inputs = args[:5]
+        backward = BackwardPass(roots, inputs, kwargs.get("accumulate_grad", False), bool(keeps_graph))
+        frame, observers, recorder = sys._getframe(), self._observers, self.coverage.recorder_of_backward
+        caller, anchor, outer_recorder, outer_passes = state.call, state.anchor, state.recorder, state.passes
+        call = self._sites.call(caller, caller.module, BACKWARD_SCOPE, frame, anchor)
+        anchor_of_call, completed = id(frame), False
+        del frame  # a frame that holds itself would keep the graph until the next garbage collection
         if not outer_passes:
             self._milestones.backward_started()
-            self._observers.announce(self._observers.backward_started, caller)
+            observers.announce(observers.backward_started, caller)
+        was_on = self.place_mode(True)
         try:
-            state.call, state.passes = call, (*outer_passes, backward)
-            engine: Callable[[], Any] = partial(self._with_mode, state, True, original, args, kwargs)
-            with handed_to_engine(EngineThreads(self, call, state.passes, state)):
-                result = self.coverage.recorder.run(state, BACKWARD, engine, (), {}, None, hooked=create_graph)
+            state.call, state.anchor, state.recorder = call, anchor_of_call, recorder
+            state.passes = (*outer_passes, backward)
+            with handed_to_engine(EngineThreads(self, state)):
+                engine, site = partial(original, *args, **kwargs), self.site(state, BACKWARD, None)
+                result = recorder.run(state, BACKWARD, site, engine, (), {}, hooked=create_graph)
             completed = True
             return result
         finally:
-            state.call, state.passes = caller, outer_passes
+            state.call, state.anchor, state.recorder, state.passes = caller, anchor, outer_recorder, outer_passes
+            self.place_mode(was_on)
             if not outer_passes:
-                self._observers.announce(self._observers.backward_ended, caller, completed)
-                self._milestones.backward_ended(backward.accumulates, completed)
+                observers.announce(observers.backward_ended, caller, completed)
+                self._milestones.backward_ended(backward, completed)
+
+    def _engine_state(self) -> ThreadState | None:
+        threads: EngineThreads | None = handed_value()
+        return threads.state() if threads is not None and threads.owner is self else None
 
     def _begin_call(self, state: ThreadState, args: Args, frame: FrameType) -> Call | None:
         """None for a module that counts as part of its caller."""
         module, parent = args[0], state.call
         try:
-            info = self.names.info(module, outermost=not parent.path)
+            info = self.names.info(module, not parent.path) or self._info_of_added(state, module, frame)
         except Exception:
             self.gaps.internal_error("name a module")
             return None
         # A LightningModule that calls itself from `training_step` is still in the same call.
         if info is None or (not info.name and parent.path == ("",) and parent.scope != BACKWARD_SCOPE):
             return None
-        call = Call(parent, info, (*parent.path, info.name), info.name, frame)
-        info.was_tracked |= self.coverage.scopes is None
-        if len(args) > 1 and vars(module).get("inplace") is True:
-            call.flagged_input = id(args[1])
-        if not parent.path and not state.passes and torch.is_grad_enabled():
+        call = self._sites.call(parent, info, info.name, frame, state.anchor)
+        call.flagged_input = id(args[1]) if module.__dict__.get("inplace") is True and len(args) > 1 else 0
+        if not parent.path and not state.passes and is_grad_enabled():
             self._milestones.model_called(call)
+        if self.coverage.scopes is None:
+            info.was_tracked = True
         return call
 
-    def _with_mode(self, state: ThreadState, on: bool, function: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        was_in_scope, was_on = state.is_in_scope, self.place_mode(on)
+    def _info_of_added(self, state: ThreadState, module: Module, frame: FrameType) -> ModuleInfo | None:
+        """Tracked steps look for added modules as they begin. The watch looks once for each line that calls one."""
+        if self.coverage.watch is None or state.passes:
+            return None
+        site = self._sites.site(state.call, type(module).__name__, frame, state.anchor)
+        if not site.is_new:
+            return None
+        site.is_new = False
+        self.names.refresh(label=False)
+        return self.names.info(module, outermost=False)
+
+    def _under(
+        self, state: ThreadState, recorder: AnyRecorder | None, function: AnyFunction, args: Args, kwargs: Kwargs
+    ) -> Any:
+        outer, was_on = state.recorder, self.place_mode(recorder is not None)
         try:
-            state.is_in_scope = on
+            state.recorder = recorder
             return function(*args, **kwargs)
         finally:
-            state.is_in_scope = was_in_scope
+            state.recorder = outer
             self.place_mode(was_on)

@@ -1,11 +1,13 @@
-"""The history of every storage in sight, held no longer than the storage itself."""
+"""The history of every storage in sight. It keeps no storage alive."""
 
 import weakref
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from lightning_inplace._torch.state import next_node_number
 from lightning_inplace._torch.tensors import (
     PLAIN_TYPES,
     base_of,
@@ -18,24 +20,38 @@ from lightning_inplace._torch.tensors import (
     version_of,
 )
 from lightning_inplace.tracking.operations import Operation
-from lightning_inplace.tracking.places import Place
+from lightning_inplace.tracking.places import CallSite, Place
 from lightning_inplace.tracking.records import LiveSaves, Owner, Save, Storage, Write
+
+_LEAST_STORAGES_TO_PRUNE = 256
+
+
+class _Step(NamedTuple):
+    """One step of an optimizer whose writes were not seen one by one, and its weights' versions afterwards."""
+
+    place: Place
+    versions: list[int]
 
 
 class Ledger:
     """The records of one run: each storage with its saves and writes, and where batches and updates begin.
 
     Time is told by serial numbers. Each operation that is seen, and each optimizer step, takes the next one.
+    `keeps_every_write` is for the watch, which cannot know whether a storage has been saved.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_every_write: bool = False) -> None:
         self.saves = LiveSaves()
         self.serial = 0
         self.batch_start = 0  # the last serial number before the current batch
         self.update_start = 0  # the same for the current update, which may take several batches
         self.backward_place: Place | None = None  # the latest outermost backward pass
-        self._optimizer_steps: dict[int, tuple[weakref.ref[torch.optim.Optimizer], int]] = {}
+        self.quiet_since = 0  # where the running module call began, if its operations get no records
+        self._keeps_every_write = keeps_every_write
+        self._optimizer_steps: dict[int, tuple[weakref.ref[Optimizer], int, dict[object, _Step]]] = {}
+        # Keyed by the id of torch's storage. An entry outlives that storage until its id is reused or it is pruned.
         self._storages: dict[int, Storage] = {}
+        self._most_storages = _LEAST_STORAGES_TO_PRUNE
         self._batch_addresses: list[range] = []
 
     def next_serial(self) -> int:
@@ -46,22 +62,29 @@ class Ledger:
         return self.saves.drop_dead_tail()
 
     def find(self, tensor: Tensor) -> Storage | None:
-        return self._storages.get(id(raw_storage(tensor)))
+        untyped = raw_storage(tensor)
+        storage = self._storages.get(id(untyped))
+        return storage if storage is not None and storage() is untyped else None
 
     def storage_of(self, tensor: Tensor, operation: Operation | None = None) -> Storage:
-        """A storage first met in an operation, and not among its arguments, was made by it."""
-        untyped = raw_storage(tensor)
-        key = id(untyped)
-        storage = self._storages.get(key)
-        if storage is None:
-            # The callback is not written in Python, because Ctrl-C is lost if it arrives inside one.
-            storage = self._storages[key] = Storage(untyped, partial(self._storages.pop, key))
+        """An operation's arguments are known before it runs, so a storage first met in it was made by it."""
+        try:
+            untyped = tensor.untyped_storage()
+        except RuntimeError:
+            untyped = raw_storage(tensor)
+        storage = self._storages.get(id(untyped))
+        if storage is None or storage() is not untyped:
+            storage = self._storages[id(untyped)] = Storage(untyped)
             if self._batch_addresses and self._is_in_batch_array(tensor):
                 storage.owner = Owner.BATCH
-            elif operation is not None and all(raw_storage(each) is not untyped for each in operation.tensors):
+            elif operation is not None:
                 storage.born = operation.serial
             elif is_parameter(tensor):
                 storage.owner = Owner.PARAMETER
+            elif self.quiet_since and not tensor.requires_grad:
+                storage.born = self.quiet_since
+            if len(self._storages) > self._most_storages:
+                self._prune()
         return storage
 
     def label(self, tensor: Tensor, owner: Owner, name: str = "") -> None:
@@ -76,15 +99,17 @@ class Ledger:
             self.label(tensor, Owner.BATCH)
 
     def add_outputs(self, operation: Operation, result: object) -> None:
-        for tensor in (result,) if isinstance(result, Tensor) else tensors_in(result, depth=2):
+        for tensor in (result,) if type(result) is Tensor else tensors_in(result, depth=2):
             storage = self.storage_of(tensor, operation)
+            operation.outputs.append(storage)
             if storage.born == operation.serial:
                 storage.is_output = True
 
     def add_save(self, operation: Operation, tensor: Tensor) -> Save:
         storage = self.storage_of(tensor, operation)
         save = Save(storage, operation.place, version_of(tensor), self.serial, len(operation.saves))
-        save.shape, save.dtype = shape_of(tensor), tensor.dtype
+        save.shape = shape_of(tensor)
+        save.dtype = tensor.dtype
         if operation.targets and operation.version_before(tensor) not in (None, save.version):
             save.is_result = True
         if operation.statistics and any(tensor is each for each in operation.statistics):
@@ -94,8 +119,9 @@ class Ledger:
         operation.saves.append(save)
         reference = weakref.ref(save)
         if storage.saves is None:
-            storage.saves = LiveSaves()
-        storage.saves.add(reference)
+            storage.saves = LiveSaves((reference,))
+        else:
+            storage.saves.add(reference)
         self.saves.add(reference)
         return save
 
@@ -103,27 +129,57 @@ class Ledger:
         write = describe_write(operation, tensor)
         write.serial, write.version, write.counted = self.serial, version_of(tensor), counted
         storage.last_write = write
-        if not storage.saves:
+        is_saved = bool(storage.saves)
+        if not (is_saved or self._keeps_every_write):
             storage.saves = storage.writes = None
             return write
-        write.to_leaf = write.to_leaf or self._holds_bare_weights(storage)
         if storage.writes is None:
             storage.writes = {}
         storage.writes[write.place.key] = write
-        for save in storage.live_saves():
-            if save.first_write is not None:
-                break
-            if (write.serial, write.version) > (save.serial, save.version):
-                save.first_write = write
+        if is_saved:
+            write.to_leaf = write.to_leaf or self._holds_bare_weights(storage)
+            for save in storage.live_saves():
+                if save.first_write is not None:
+                    break
+                if (write.serial, write.version) > (save.serial, save.version):
+                    save.first_write = write
         return write
 
-    def add_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        alive = {key: step for key, step in self._optimizer_steps.items() if step[0]() is not None}
-        self._optimizer_steps = alive | {id(optimizer): (weakref.ref(optimizer), self.next_serial())}
+    def add_data_alias(self, storage: Storage, alias: Tensor) -> None:
+        storage.data_aliases = (*(each for each in storage.data_aliases if each() is not None), weakref.ref(alias))
 
-    def optimizers_stepped_after(self, serial: int) -> list[torch.optim.Optimizer]:
-        stepped = (reference() for reference, last_step in self._optimizer_steps.values() if last_step > serial)
+    def add_optimizer_step(self, optimizer: Optimizer, site: CallSite | None) -> None:
+        """With a `site`, the step is also noted as one write to each of its weights."""
+        serial, known = self.next_serial(), self._optimizer_steps.get(id(optimizer))
+        if known is None or known[0]() is not optimizer:
+            self._optimizer_steps = {key: each for key, each in self._optimizer_steps.items() if each[0]() is not None}
+            known = weakref.ref(optimizer), serial, {}
+        self._optimizer_steps[id(optimizer)] = known[0], serial, known[2]
+        if site is not None:
+            versions = list(map(version_of, weights_of(optimizer)))
+            known[2][site.key] = _Step(Place(site, serial, next_node_number()), versions)
+
+    def optimizers_stepped_after(self, serial: int) -> list[Optimizer]:
+        stepped = (reference() for reference, last_step, _ in self._optimizer_steps.values() if last_step > serial)
         return [optimizer for optimizer in stepped if optimizer is not None]
+
+    def optimizer_writes(self) -> dict[Storage, list[Write]]:
+        """The latest step from each site, as a write to each weight that it may have changed, oldest first."""
+        found: dict[Storage, list[Write]] = {}
+        for reference, _, steps in self._optimizer_steps.values():
+            weights = [] if (optimizer := reference()) is None else weights_of(optimizer)
+            for place, versions in steps.values():
+                for weight, version in zip(weights, versions, strict=False):
+                    write = Write(place, place.serial, version, to_leaf=True, outside_graph=True, on_cpu=weight.is_cpu)
+                    found.setdefault(self.storage_of(weight), []).append(write)
+        return {storage: sorted(writes, key=lambda write: write.serial) for storage, writes in found.items()}
+
+    def _prune(self) -> None:
+        self._most_storages = 2 * len(self._storages)  # so that no other thread starts to prune as well
+        for key, storage in list(self._storages.items()):
+            if storage() is None and self._storages.get(key) is storage:
+                self._storages.pop(key, None)
+        self._most_storages = 2 * len(self._storages) + _LEAST_STORAGES_TO_PRUNE
 
     def _holds_bare_weights(self, storage: Storage) -> bool:
         """True for a leaf that is trained without being a `Parameter`. A write through `detach()` does not show it."""
@@ -136,6 +192,10 @@ class Ledger:
 
     def _is_in_batch_array(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and is_dense(tensor) and any(tensor.data_ptr() in each for each in self._batch_addresses)
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def describe_write(operation: Operation, tensor: Tensor) -> Write:

@@ -35,7 +35,7 @@ class Names:
         # Keyed by id, because some modules, such as metrics, redefine equality.
         self._known: dict[int, tuple[weakref.ref[Module], ModuleInfo]] = {}
         self._by_name: dict[str, weakref.ref[Module]] = {}
-        self._classes: dict[str, type] = {}
+        self._infos: dict[str, ModuleInfo] = {}
         self._roots: list[str] = []
         self._searches_left = _MOST_SEARCHES
         self._model = None if model is None else unwrapped(model)
@@ -45,7 +45,7 @@ class Names:
     def refresh(self, label: bool = True) -> None:
         """Takes in modules that were added since, and with `label`, the storages that parameters have moved to."""
         self._roots = [name for name in self._roots if self.module(name) is not None]
-        self._known = {key: known for key, known in self._known.items() if known[0]() is not None}
+        self._forget_the_dead()
         for name, root in self.roots().items():
             self._add_tree(root, name, label)
 
@@ -55,9 +55,11 @@ class Names:
 
     def info(self, module: Module, outermost: bool) -> ModuleInfo | None:
         """None for a module that gets no name, such as a wrapper, or one that a `forward` builds and drops."""
-        info = self._lookup(module)
-        if info is not None or not outermost or unwrapped(module) is not module:
-            return info
+        known = self._known.get(id(module))
+        if known is not None and known[0]() is module:
+            return known[1]
+        if not outermost or unwrapped(module) is not module:
+            return None
         root = self._top_ancestor(module)
         # Beside a model that the user has named, a lone loss function is not worth a name.
         if self._model is not None and not (own_children(root) or own_parameters(root)):
@@ -71,7 +73,7 @@ class Names:
 
     def class_of(self, name: str) -> type | None:
         """It is known even when the module is gone."""
-        return self._classes.get(name)
+        return self._infos[name].cls if name in self._infos else None
 
     def module(self, name: str) -> Module | None:
         reference = self._by_name.get(name)
@@ -113,15 +115,23 @@ class Names:
     def _add_root(self, root: Module, name: str) -> None:
         if name not in self._roots:
             self._roots.append(name)
+        if len(self._known) > 2 * len(self._infos):
+            self._forget_the_dead()
         self._add_tree(root, name, label=True)
+
+    def _forget_the_dead(self) -> None:
+        self._known = {key: known for key, known in self._known.items() if known[0]() is not None}
 
     def _add_tree(self, root: Module, prefix: str, label: bool) -> None:
         with without_function_modes():
             for name, module in root.named_modules(prefix=prefix):
                 if self._lookup(module) is None:
-                    self._classes[name] = type(module)
                     self._by_name[name] = reference = weakref.ref(module)
-                    self._known[id(module)] = reference, ModuleInfo(name, type(module))
+                    # A loop may build a new module in every step, and all of them are to share their call sites.
+                    info = self._infos.get(name)
+                    if info is None or info.cls is not type(module):
+                        info = self._infos[name] = ModuleInfo(name, type(module))
+                    self._known[id(module)] = reference, info
                 if label:
                     self._label_tensors(module, name)
 

@@ -5,9 +5,8 @@ from collections import deque
 from typing import Any
 
 from lightning_inplace._torch.graph import node_number
-from lightning_inplace._torch.state import next_node_number
 from lightning_inplace.tracking.observer import Observer
-from lightning_inplace.tracking.operations import BACKWARD, Operation
+from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Place
 
 _MOST_PLACES_IN_A_BATCH = 200_000
@@ -28,13 +27,16 @@ class NodeLog(Observer):
             self._batches[1:] = [*self._batches[1:][-2:], deque(maxlen=_MOST_PLACES_IN_A_BATCH)]
 
     def finished(self, operation: Operation, result: object) -> None:
-        end = next_node_number()
-        if end > operation.first_node and not operation.in_backward and operation.op is not BACKWARD:
-            operation.place.end_node = end
+        if made_nodes(operation):
             self._batches[-1].append(operation.place)
 
-    def index(self) -> "NodeIndex":
-        return NodeIndex([place for batch in self._batches for place in batch])
+    def places(self) -> list[Place]:
+        return [place for batch in self._batches for place in batch]
+
+
+def made_nodes(operation: Operation) -> bool:
+    """False in backward too, where the engine's threads number their nodes apart."""
+    return operation.place.end_node > operation.place.first_node and not operation.in_backward
 
 
 class NodeIndex:

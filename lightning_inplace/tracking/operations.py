@@ -1,20 +1,26 @@
 """What can be told about a torch function before it runs, and the state of one call of it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
 from lightning_inplace._torch.state import next_node_number
-from lightning_inplace._torch.tensors import may_write_arguments, tensors_in, version_of
-from lightning_inplace.tracking.places import Call, Place
-from lightning_inplace.tracking.records import Save
+from lightning_inplace._torch.tensors import PLAIN_TYPES, SCALAR_TYPES, may_write_arguments, tensors_in, version_of
+from lightning_inplace.tracking.places import CallSite, Place
+from lightning_inplace.tracking.records import Save, Storage
 
 _METADATA = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__len__"}
+_METADATA_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "is_sparse", "is_nested")
+# Autograd needs no tensor to differentiate these.
+_NEVER_SAVE = {
+    "add", "sub", "neg", "__rsub__", "clone", "detach", "contiguous", "to", "float", "cat", "stack", "chunk", "split",
+    "unbind", "view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "t", "transpose", "permute",
+}  # fmt: skip
+_WRITING_KEYWORDS = ("inplace", "out", "max_norm")
 _BACKWARD = {"backward", "grad"}  # seen where they enter the engine
 _NO_VALUES_WRITTEN = {"detach_", "share_memory_", "rename_", "_coalesced_"}
 _AUGMENTED = re.compile(r"__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)|setitem)__")
@@ -25,7 +31,7 @@ ORIGINS = {"requires_grad_", "chunk", "split", "split_with_sizes", "unbind"}
 _EXPORTS = {"numpy", "__array__", "__dlpack__"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Op:
     """What is known of a torch function before it runs. A write that is not predicted shows in the versions."""
 
@@ -36,7 +42,25 @@ class Op:
     may_write: bool = False  # to any argument
     opaque: bool = False  # runs code that is not seen, and that may save even under no_grad
 
+    def __post_init__(self) -> None:
+        self.may_save = self.name not in _NEVER_SAVE
+        self.normalises = self.name in NORMALISATIONS
+        # What it returns matters to a later write.
+        self.marks_storage = self.exports or self.name in ORIGINS or self.name == "data"
+        # Unless a keyword says otherwise, it leaves no trace but in the graph.
+        self.only_computes = not (
+            self.writes or self.may_write or self.opaque or self.exports or self.name in ("data", "requires_grad_")
+        )
 
+
+def has_writing_keyword(kwargs: dict[str, Any]) -> bool:
+    for name in _WRITING_KEYWORDS:  # noqa: SIM110 (a generator would cost more than the rest of a light record)
+        if (value := kwargs.get(name)) is not None and value is not False:
+            return True
+    return False
+
+
+METADATA = Op("metadata")  # it neither computes nor warns
 READ_GRAD = Op("grad")
 BACKWARD = Op("backward", opaque=True)
 CHECKPOINT = Op("checkpoint", opaque=True)
@@ -48,7 +72,7 @@ _ATTRIBUTES = {
     ("__get__", "data"): Op("data"),
     ("__set__", "requires_grad"): Op("requires_grad_"),
     ("__set__", "data"): Op("data=", writes=True),
-}
+} | {("__get__", name): METADATA for name in _METADATA_ATTRIBUTES}
 
 
 @lru_cache(maxsize=4096)
@@ -57,7 +81,9 @@ def describe(function: Callable[..., Any]) -> Op | None:
     name = getattr(function, "__name__", type(function).__name__).partition(".")[0]
     if name in ("__get__", "__set__"):
         return _ATTRIBUTES.get((name, getattr(function.__self__, "__name__", "")))  # type: ignore[attr-defined]
-    if name in _METADATA or name in _BACKWARD or name in _NO_VALUES_WRITTEN:
+    if name in _METADATA or name.startswith("_record_function_"):
+        return METADATA
+    if name in _BACKWARD or name in _NO_VALUES_WRITTEN:
         return None
     if name in ORIGINS:
         return Op(name)
@@ -65,46 +91,48 @@ def describe(function: Callable[..., Any]) -> Op | None:
     return Op(name, writes, name in _SHAPE_ONLY, name in _EXPORTS, may_write_arguments(function))
 
 
-class Operation:
-    """One call of a torch function. It holds tensors and a frame, so nothing may keep it past the call."""
+@lru_cache(maxsize=1024)
+def describe_custom(class_name: str, may_write: bool) -> Op:
+    return Op(f"{class_name}.apply", may_write=may_write)
 
-    __slots__ = (
-        "_place", "args", "backed_up", "call", "first_node", "frame", "in_backward", "kwargs", "obstacle", "op",
-        "saves", "serial", "statistics", "targets", "tensors", "versions",
-    )  # fmt: skip
+
+class Operation:
+    """One call of a torch function. It holds tensors, so nothing may keep it past the call."""
+
+    targets: Sequence[Tensor] = ()  # what it is expected to write to
+    statistics: Sequence[Tensor] = ()
+    backed_up: tuple[Save, ...] = ()  # the saves that were copied in case this call writes to them
+    obstacle = ""  # why it was not run again after PyTorch refused it
 
     def __init__(
-        self,
-        op: Op,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        call: Call,
-        frame: FrameType | None,
-        serial: int,
-        in_backward: bool,
+        self, op: Op, site: CallSite, args: tuple[Any, ...], kwargs: dict[str, Any], serial: int, in_backward: bool
     ) -> None:
-        self.op, self.args, self.kwargs, self.call, self.frame = op, args, kwargs, call, frame
-        self.serial, self.first_node, self.in_backward = serial, next_node_number(), in_backward
-        self._place: Place | None = None
+        self.op = op
+        self.args = args
+        self.kwargs = kwargs
+        self.call = site.call
+        self.serial = serial
+        self.in_backward = in_backward
+        self.place = Place(site, serial, next_node_number())
         self.saves: list[Save] = []
-        self.backed_up: tuple[Save, ...] = ()  # the saves that were copied in case this call writes to them
-        self.obstacle = ""  # why it was not run again after PyTorch refused it
         tensors: list[Tensor] = []
-        self.tensors = tensors
         for value in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(value, Tensor):
+            if type(value) in PLAIN_TYPES:
+                tensors.append(value)
+            elif type(value) in SCALAR_TYPES:  # `isinstance` is slow for what is no tensor
+                continue
+            elif isinstance(value, Tensor):
                 tensors.append(value)
             elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
                 tensors += [item for item in value if isinstance(item, Tensor)]
+        self.tensors = tensors
         self.versions = self.read_versions()
-        self.targets = self._predicted_targets() if op.writes or kwargs else []
-        self.statistics = self._updated_statistics() if op.name in NORMALISATIONS else ()
-
-    @property
-    def place(self) -> Place:
-        if self._place is None:
-            self._place = Place(self.call, self.frame, self.op.name, self.serial, self.first_node)
-        return self._place
+        self.storages: list[Storage] = []  # those of `tensors`, which the ledger fills in
+        self.outputs: list[Storage] = []  # the same for the result
+        if op.writes or (kwargs and has_writing_keyword(kwargs)):
+            self.targets = self._predicted_targets()
+        if op.normalises:
+            self.statistics = self._updated_statistics()
 
     def read_versions(self) -> list[int]:
         try:

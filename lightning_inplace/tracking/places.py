@@ -5,16 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from math import inf
 from types import CodeType, FrameType
+from typing import Any
 
 from lightning_inplace._torch.replacements import is_compiled_entry
 from lightning_inplace.origins import STAND_IN_NAME, is_plumbing
+from lightning_inplace.tracking.transparency import StandIn, call_directly, stand_in_for
 
 Instruction = tuple[CodeType, int]
 
 # The scopes of code that runs outside every module: the training loop's own, and what a backward pass calls.
 LOOP_SCOPE, BACKWARD_SCOPE = "<loop>", "<backward>"
 
+_MOST_FRAMES_HELD = 100_000
 _OPTIMIZERS = os.path.join("torch", "optim", "")
 _SHARDING = os.path.join("torch", "distributed", "fsdp", "")
 
@@ -28,54 +32,44 @@ class ModuleInfo:
     was_tracked: bool = False
 
 
-def instructions_below(frame: FrameType | None, anchor: int) -> list[Instruction]:
-    """What is running from `frame` outwards, up to the frame whose id is `anchor`."""
-    found = []
-    while frame is not None and id(frame) != anchor:
-        if (code := frame.f_code).co_name != STAND_IN_NAME:
-            found.append((code, frame.f_lasti))
-        frame = frame.f_back
-    return found
-
-
 class Call:
-    """One call of a module, or the code around all such calls, or one backward pass.
+    """One way in which a module is called, or the code around all such calls, or one way to call backward.
 
-    It holds the stack down to itself, so each operation inside walks only a frame or two. `path` names the modules
-    that are running, outermost first. `scope` is the unit in which interception is switched on and off.
+    `instructions` is the stack from its parent down to itself, so each operation inside walks only a frame or two.
+    `path` names the modules that are running, outermost first. `scope` is the unit in which interception is switched
+    on and off.
     """
 
-    __slots__ = ("anchor", "flagged_input", "instructions", "module", "parent", "path", "scope")
+    __slots__ = ("entry", "flagged_input", "instructions", "module", "parent", "path", "returns_one_tensor", "scope")
 
     def __init__(
-        self, parent: "Call | None", module: ModuleInfo, path: tuple[str, ...], scope: str, frame: FrameType | None
+        self,
+        parent: "Call | None",
+        module: ModuleInfo,
+        path: tuple[str, ...],
+        scope: str,
+        instructions: list[Instruction],
     ) -> None:
         self.parent = parent
         self.module = module
         self.path = path
         self.scope = scope
-        self.anchor = id(frame)
-        self.instructions = instructions_below(frame, parent.anchor if parent else 0)
-        # The id of the first argument, if the module has `inplace=True`.
-        self.flagged_input = 0
+        self.instructions = instructions
+        self.entry = CallSite(self, [], "")  # stands for the call itself, where an operation's site is expected
+        self.flagged_input = 0  # the id of the latest first argument, if the module has `inplace=True`
+        self.returns_one_tensor = False  # it did the last time
 
 
-class Place:
-    """One execution of one operation. `first_node` to `end_node` are the sequence numbers of the nodes that it made."""
+class CallSite:
+    """One way in which an operation is reached. A loop meets the same ones in every step, so they are made once."""
 
-    end_node: float = float("inf")
-    read_by: "Place | None" = None  # the latest backward pass that read what it saved
+    is_new = True  # the watch has not met it yet
 
-    def __init__(self, call: Call, frame: FrameType | None, op: str, serial: int, first_node: int) -> None:
+    def __init__(self, call: Call, instructions: list[Instruction], op: str, stand_in: StandIn = call_directly) -> None:
         self.call = call
-        self.instructions = instructions_below(frame, call.anchor)
+        self.instructions = instructions
         self.op = op
-        self.serial = serial
-        self.first_node = first_node
-
-    @property
-    def module(self) -> str:
-        return self.call.module.name
+        self.stand_in = stand_in
 
     def stack(self) -> Iterator[Instruction]:
         """Innermost first."""
@@ -94,23 +88,20 @@ class Place:
     def key(self) -> tuple[object, ...]:
         """Equal for the executions of one site."""
         code, offset = self.innermost
-        return code.co_filename, position(code, offset), self.module, self.op
+        return code.co_filename, position(code, offset), self.call.module.name, self.op
 
-    @property
-    def line(self) -> int:
-        return position(*self.innermost)[0]
-
-    @property
-    def in_stock_module(self) -> bool:
-        """True inside one of torch's own modules. The line is then that of whoever called the module."""
-        return self.call.module.cls is not None and all(is_plumbing(code.co_filename) for code, _ in self.instructions)
+    @cached_property
+    def plumbing(self) -> list[CodeType] | None:
+        """The frames between the operation and the user's line, or None if that line is not in this call."""
+        codes = [code for code, _ in (self.instructions if self.op else self.call.instructions)]
+        return next((codes[:depth] for depth, code in enumerate(codes) if not is_plumbing(code.co_filename)), None)
 
     @cached_property
     def compiled(self) -> bool:
         """True if this would run as compiled code. Only a replay, which runs it eagerly, sees such places."""
         return any(is_compiled_entry(code) for code, _ in self.stack())
 
-    @property
+    @cached_property
     def in_optimizer(self) -> bool:
         """Not true in a closure, although an optimizer calls that too."""
         for code, _ in self.stack():
@@ -120,10 +111,122 @@ class Place:
                 return True
         return False
 
-    @property
+    @cached_property
     def in_sharding(self) -> bool:
         """FSDP frees and refills saved parameters, and puts their versions back."""
         return any(_SHARDING in code.co_filename for code, _ in islice(self.stack(), 6))
+
+
+class Place:
+    """One execution of a call site. `first_node` to `end_node` are the sequence numbers of the nodes that it made."""
+
+    __slots__ = ("call_site", "end_node", "first_node", "read_by", "serial")
+
+    def __init__(self, call_site: CallSite, serial: int, first_node: int, end_node: float = inf) -> None:
+        self.call_site = call_site
+        self.serial = serial
+        self.first_node = first_node
+        self.end_node = end_node
+        self.read_by: Place | None = None  # the latest backward pass that read what it saved
+
+    @property
+    def call(self) -> Call:
+        return self.call_site.call
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return self.call_site.instructions
+
+    @property
+    def op(self) -> str:
+        return self.call_site.op
+
+    @property
+    def module(self) -> str:
+        return self.call_site.call.module.name
+
+    def stack(self) -> Iterator[Instruction]:
+        return self.call_site.stack()
+
+    @property
+    def innermost(self) -> Instruction:
+        return self.call_site.innermost
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.call_site.key
+
+    @property
+    def line(self) -> int:
+        return position(*self.call_site.innermost)[0]
+
+    @property
+    def in_stock_module(self) -> bool:
+        """True inside one of torch's own modules. The line is then that of whoever called the module."""
+        return self.call.module.cls is not None and self.call_site.plumbing is None
+
+    @property
+    def compiled(self) -> bool:
+        return self.call_site.compiled
+
+    @property
+    def in_optimizer(self) -> bool:
+        return self.call_site.in_optimizer
+
+    @property
+    def in_sharding(self) -> bool:
+        return self.call_site.in_sharding
+
+
+class CallSites:
+    """A run's calls and call sites, looked up by the stack that leads to them.
+
+    Each lookup walks from `frame` up to the frame whose id is `anchor`, which is where the enclosing call began.
+    """
+
+    def __init__(self) -> None:
+        # Keys hold the ids of code objects, because hashing one reads all of it. The codes are kept, so that no id is
+        # reused.
+        self._known: dict[tuple[object, ...], Any] = {}
+        self._codes: dict[int, CodeType] = {}
+        self._frames_held = 0
+        self.generation = 0  # how often the table has overflowed, as it does if a model recurses along its data
+
+    def call(self, parent: Call | None, module: ModuleInfo, scope: str, frame: FrameType | None, anchor: int) -> Call:
+        key = _key_of([parent, module, scope], frame, anchor)
+        call: Call | None = self._known.get(key)
+        if call is None:
+            path = () if parent is None else parent.path
+            path += () if scope in (LOOP_SCOPE, BACKWARD_SCOPE) else (module.name,)
+            call = self._known[key] = Call(parent, module, path, scope, self._instructions(frame, anchor))
+        return call
+
+    def site(self, call: Call, op: str, frame: FrameType | None, anchor: int) -> CallSite:
+        key = _key_of([call, op], frame, anchor)
+        site: CallSite | None = self._known.get(key)
+        if site is None:
+            site = self._known[key] = CallSite(call, self._instructions(frame, anchor), op, stand_in_for(frame))
+        return site
+
+    def _instructions(self, frame: FrameType | None, anchor: int) -> list[Instruction]:
+        if self._frames_held > _MOST_FRAMES_HELD:
+            self._known, self._codes, self._frames_held = {}, {}, 0
+            self.generation += 1
+        found = []
+        while frame is not None and id(frame) != anchor:
+            code = self._codes[id(frame.f_code)] = frame.f_code
+            if code.co_name != STAND_IN_NAME:
+                found.append((code, frame.f_lasti))
+            frame = frame.f_back
+        self._frames_held += len(found) + 1
+        return found
+
+
+def _key_of(key: list[object], frame: FrameType | None, anchor: int) -> tuple[object, ...]:
+    while frame is not None and id(frame) != anchor:
+        key += id(frame.f_code), frame.f_lasti
+        frame = frame.f_back
+    return tuple(key)
 
 
 _positions: dict[int, tuple[CodeType, list[tuple[int, int, int, int]]]] = {}

@@ -26,6 +26,7 @@ class BackwardPass:
     roots: Sequence[Any]
     inputs: Sequence[Any]
     accumulates: bool
+    keeps_graph: bool = False
     failed_save: Save | None = None
     # For each set of optimizers that have stepped, the nodes known to lead to none of their weights.
     unstepped_nodes: dict[frozenset[int], set[Any]] = field(default_factory=dict)
@@ -90,8 +91,12 @@ def _node_of(edge: Any) -> Any:
     return node_of(edge) if isinstance(edge, Tensor) else edge.node
 
 
+def root_nodes(backward: BackwardPass) -> list[Any]:
+    return [node for node in map(_node_of, backward.roots) if node is not None]
+
+
 def executed_nodes(backward: BackwardPass) -> set[Any]:
-    pending = [node for node in map(_node_of, backward.roots) if node is not None]
+    pending = root_nodes(backward)
     parents: dict[Any, list[Any]] = {node: [] for node in pending}
     while pending:
         node = pending.pop()

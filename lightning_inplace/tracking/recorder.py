@@ -3,8 +3,8 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from time import perf_counter
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,21 +22,25 @@ from lightning_inplace._torch.state import (
     top_hooks,
     without_function_modes,
 )
-from lightning_inplace._torch.tensors import is_dense, node_of, tensors_in, version_of
+from lightning_inplace._torch.tensors import PLAIN_TYPES, base_of, is_dense, node_of, tensors_in, version_of
 from lightning_inplace.errors import FREED_SENTENCE, STANDARD_SENTENCE, InplaceError, refusal_kind
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.faults import faults_behind_error, refused_fault, take_checksums
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Intervention, Observers, Retry
 from lightning_inplace.tracking.operations import BACKWARD, COMPILED_CALL, ORIGINS, SCRIPT_CALL, Op, Operation
+from lightning_inplace.tracking.places import CallSite
 from lightning_inplace.tracking.reach import FailedPass
 from lightning_inplace.tracking.records import Fault, Storage
 from lightning_inplace.tracking.saving import PackHook, SaveHooks
-from lightning_inplace.tracking.threads import ThreadState
+from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
 
 _IN_TRANSFORM = "Code inside a torch.func transform ran untracked, so silent faults in it were not looked for."
 _IN_TORCHSCRIPT = "TorchScript code ran, and silent faults inside it were not looked for."
 _UNREADABLE = "A write that moves no version hit a saved tensor whose values cannot be compared, such as a sparse one."
+
+# A subclass may save in any operation.
+_PLAIN_ARGUMENTS = (*PLAIN_TYPES, list, tuple)
 
 # Makes the error to raise, given the faults, PyTorch's message, and the backward pass if one has failed.
 Explain = Callable[[list[Fault], str, FailedPass | None], Exception]
@@ -54,6 +58,14 @@ class _BeforeWrite(NamedTuple):
     saved_version: int = 0
 
 
+class Level(Enum):
+    """How much a recorder takes on."""
+
+    FULL = auto()  # every save comes under our hooks, and the values of those at risk are noted
+    PATCHED = auto()  # every save comes under our hooks, so that a patch can stand in for it
+    LIGHT = auto()  # PyTorch keeps each save that the graph can show later
+
+
 class Recorder:
     """Runs operations, and writes the ledger. A failure in its own work is a gap, and the operation stands.
 
@@ -62,6 +74,7 @@ class Recorder:
 
     def __init__(
         self,
+        level: Level,
         ledger: Ledger,
         hooks: SaveHooks,
         observers: Observers,
@@ -71,53 +84,47 @@ class Recorder:
         check_silent: bool,
     ) -> None:
         self._ledger, self._hooks, self._intervention, self._gaps = ledger, hooks, intervention, gaps
-        self._observers, self._explain, self._check_silent = observers, explain, check_silent
+        self._observers, self._explain = observers, explain
+        self._is_full, self._is_light = level is Level.FULL, level is Level.LIGHT
+        self._check_silent = check_silent and self._is_full
         self._pack, self._unpack = hooks.pack, hooks.unpack
 
     def run(
-        self,
-        state: ThreadState,
-        op: Op,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        frame: FrameType | None,
-        hooked: bool = True,
+        self, state: ThreadState, op: Op, site: CallSite, function: Any, args: Args, kwargs: Kwargs, hooked: bool = True
     ) -> Any:
         """Unless `hooked`, saves stay with autograd, and a custom Function's are adopted afterwards."""
-        began, observers = perf_counter(), self._observers
+        began = perf_counter()
+        observers, ledger, intervention = self._observers, self._ledger, self._intervention
         if in_func_transform():  # torch.func forbids hooks, and PyTorch's own check stays on
             self._note_unseen(_IN_TRANSFORM)
-            return function(*args, **kwargs)
+            return site.stand_in(function, args, kwargs)
+        before = retry = hook = None
         try:
             with without_function_modes():
                 if state.unadopted:
                     self._adopt_expected(state)
-                operation = Operation(
-                    op, args, kwargs, state.call, frame, self._ledger.next_serial(), bool(state.passes)
-                )
+                operation = Operation(op, site, args, kwargs, ledger.next_serial(), bool(state.passes))
+                operation.storages = list(map(ledger.storage_of, operation.tensors))
                 if op is BACKWARD and len(state.passes) == 1:
-                    self._ledger.backward_place = operation.place
+                    ledger.backward_place = operation.place
                 if observers.starting:
                     observers.tell(observers.starting, operation)
-                may_write = operation.targets or op.may_write or operation.statistics
-                before = self._prepare_writes(operation) if may_write else None
-                retry = self._intervention.prepare_retry(operation) if len(operation.targets) == 1 else None
+                if operation.targets or op.may_write or operation.statistics:
+                    before = self._prepare_writes(operation)
+                    retry = intervention.prepare_retry(operation) if len(operation.targets) == 1 else None
+                can_save = self._can_save(operation, hooked)
         except Exception:
             self._gaps.internal_error("record an operation")
             operation = None
         if operation is None:
-            return function(*args, **kwargs)
-        if operation.in_backward and self._intervention.is_checking_operations:
+            return site.stand_in(function, args, kwargs)
+        if intervention.is_checking_operations and operation.in_backward:
             with without_function_modes():
-                self._fail_if_unsafe(self._intervention.check_read_in_backward, operation)
+                self._fail_if_unsafe(intervention.check_read_in_backward, operation)
             args, kwargs = operation.args, operation.kwargs
         if op is SCRIPT_CALL:
             self._note_unseen(_IN_TORCHSCRIPT)
-        can_save = (is_grad_enabled() or op.opaque) and hooks_are_allowed()
-        top = top_hooks() if can_save else None
-        hook = None
-        if can_save and (hooked or top is not None):
+        if can_save and ((top := top_hooks()) is not None or hooked):
             hook = PackHook(self._pack, operation, top[0].users_hooks if top and type(top[0]) is PackHook else top)
         outer = state.operation
         observers.overhead += perf_counter() - began
@@ -126,9 +133,12 @@ class Recorder:
             # Hooks are on for one operation at a time, so they are always innermost and never in torch.func's way.
             if hook is not None:
                 push_hooks(hook, self._unpack)
-            result = function(*args, **kwargs) if retry is None else self._call_or_retry(operation, function, retry)
+            if retry is None:
+                result = site.stand_in(function, args, kwargs)
+            else:
+                result = self._call_or_retry(operation, function, retry)
         except RuntimeError as error:
-            explained = self._explained(state, operation, error)
+            explained = self.explained(state, operation, error)
             if explained is None:
                 raise
             raise explained from None
@@ -140,27 +150,26 @@ class Recorder:
                 hook.operation = None
         began = perf_counter()
         with without_function_modes():
-            self._conclude(operation, result, before, adopt=can_save and hook is None)
-            if self._intervention.is_checking_operations and not operation.in_backward:
-                self._fail_if_unsafe(self._intervention.check_operation, operation, result)
+            self._conclude(operation, result, before, can_save and hook is None)
+            if intervention.is_checking_operations and not operation.in_backward:
+                self._fail_if_unsafe(intervention.check_operation, operation, result)
         observers.overhead += perf_counter() - began
         return result
 
-    def expect(self, state: ThreadState, node: Any, op: Op, caller: FrameType | None) -> None:
+    def expect(self, state: ThreadState, node: Any, op: Op, site: CallSite) -> None:
         """For a custom Function whose call was not intercepted. Its saves are adopted before the next operation."""
         if top_hooks() is None and not in_func_transform():
-            operation = Operation(op, (), {}, state.call, caller, self._ledger.next_serial(), bool(state.passes))
+            operation = Operation(op, site, (), {}, self._ledger.next_serial(), bool(state.passes))
             operation.place.first_node, operation.place.end_node = node_number(node), node_number(node) + 1
-            operation.frame = None
             state.unadopted.append((weakref.ref(node), operation))
 
     @contextmanager
-    def holding_compiled_saves(self, state: ThreadState, frame: FrameType) -> Iterator[None]:
+    def holding_compiled_saves(self, state: ThreadState, site: CallSite) -> Iterator[None]:
         """Records the saves of compiled code, and nothing else about it."""
         if top_hooks() is not None:
             yield
             return
-        operation = Operation(COMPILED_CALL, (), {}, state.call, frame, self._ledger.next_serial(), bool(state.passes))
+        operation = Operation(COMPILED_CALL, site, (), {}, self._ledger.next_serial(), bool(state.passes))
         hook = PackHook(self._pack, operation, None)
         try:
             with saved_tensors_hooks(torch.compiler.disable(hook.__call__), self._unpack):
@@ -168,13 +177,27 @@ class Recorder:
         finally:
             hook.operation = None
 
+    def _can_save(self, operation: Operation, hooked: bool) -> bool:
+        """Whether the operation may save a tensor that we must record as it does so."""
+        op = operation.op
+        if not (op.may_save or (operation.args and type(operation.args[0]) not in _PLAIN_ARGUMENTS)):
+            return False
+        if not (is_grad_enabled() or op.opaque):
+            return False
+        if self._is_light and not (hooked if op is BACKWARD else _hides_its_saves(operation)):
+            return False
+        if self._is_light and (top := top_hooks()) is not None and type(top[0]) is not PackHook:
+            return False  # PyTorch checks nothing under the user's hooks, so there will be no error to explain
+        return hooks_are_allowed()
+
     def _note_unseen(self, sentence: str) -> None:
-        if self._explain is not None and self._check_silent:
+        if self._check_silent:
             self._gaps.add(sentence)
 
     def _call_or_retry(self, operation: Operation, function: Callable[..., Any], retry: Retry) -> Any:
+        call = operation.place.call_site.stand_in
         try:
-            return function(*operation.args, **operation.kwargs)
+            return call(function, operation.args, operation.kwargs)
         except RuntimeError as error:
             is_allowed = False
             with without_function_modes(), self._gaps.guarding("decide on a repair"):
@@ -182,7 +205,7 @@ class Recorder:
                     is_allowed = retry(refused_fault(self._ledger, operation, str(error)))
             if not is_allowed:
                 raise
-        return function(*operation.args, **operation.kwargs)
+        return call(function, operation.args, operation.kwargs)
 
     def _fail_if_unsafe(self, check: Callable[..., Fault | None], *details: object) -> None:
         try:
@@ -195,7 +218,7 @@ class Recorder:
                 raise self._explain([fault], fault.refusal, None)
             raise RuntimeError(f"{fault.refusal}\n\nlightning-inplace: not repaired: {fault.obstacle}.")
 
-    def _explained(self, state: ThreadState, operation: Operation, error: RuntimeError) -> Exception | None:
+    def explained(self, state: ThreadState, operation: Operation, error: RuntimeError) -> Exception | None:
         """The error to raise in place of one that an operation or a backward pass raised."""
         message = str(error)
         if self._explain is not None and not isinstance(error, InplaceError):
@@ -218,15 +241,17 @@ class Recorder:
             storage = ledger.storage_of(tensor)
             before[id(tensor)] = _BeforeWrite(storage)
             observers.tell(observers.writing, operation, tensor, storage)
-            newest = next(storage.live_saves(), None)
+            newest = None if storage.saves is None else next(storage.live_saves(), None)
             if newest is not None and not operation.place.in_sharding:
-                if self._explain is not None:
+                if self._is_full:
                     take_checksums(storage, self._check_silent)
                 if (held := newest.held()) is not None and ledger.find(held) is storage:
                     before[id(tensor)] = _BeforeWrite(storage, held, version_of(held))
-        with self._gaps.guarding("back up a saved tensor"):
+        try:
             for tensor in operation.tensors if operation.op.may_write else operation.targets:
                 self._intervention.before_write(operation, tensor, ledger.storage_of(tensor))
+        except Exception:
+            self._gaps.internal_error("back up a saved tensor")
         return before
 
     def _conclude(
@@ -236,19 +261,16 @@ class Recorder:
             if adopt:
                 nodes = map(node_of, tensors_in(result, depth=1))
                 node = next((node for node in nodes if isinstance(node, BackwardCFunction)), None)
-                if node is not None and node_number(node) >= operation.first_node:
+                if node is not None and node_number(node) >= operation.place.first_node:
                     self._hooks.adopt(operation, node)
             self._ledger.add_outputs(operation, result)
-            if operation.saves:
-                operation.place.end_node = next_node_number()
+            operation.place.end_node = next_node_number()
             if (
                 before and (operation.targets or operation.statistics)
             ) or operation.read_versions() != operation.versions:
                 self._record_writes(operation, before or {})
-            elif operation.op.name in ORIGINS and operation.tensors:
-                self._ledger.storage_of(operation.tensors[0]).origin = operation.place
-            elif operation.op.exports or operation.op.name == "data":
-                self._record_alias(operation)
+            elif operation.op.marks_storage and operation.tensors:
+                self._mark_storage(operation, result)
             if operation.backed_up:
                 for save in self._intervention.after_write(operation):
                     self._hooks.take_over(save)
@@ -285,22 +307,37 @@ class Recorder:
             if before.saved_tensor is not None:
                 counted = version_of(before.saved_tensor) != before.saved_version
             else:
-                counted = old != new and not (storage.has_data_alias and is_predicted)
+                counted = old != new and not any(alias() is base_of(tensor) for alias in storage.data_aliases)
             write = self._ledger.add_write(operation, tensor, storage, counted)
             if not counted and before.saved_tensor is not None and not is_dense(before.saved_tensor):
                 self._note_unseen(_UNREADABLE)
             if not operation.statistics:
                 self._observers.tell(self._observers.wrote, operation, write, tensor, storage)
 
-    def _record_alias(self, operation: Operation) -> None:
-        storage = self._ledger.storage_of(operation.tensors[0])
-        if not operation.op.exports:
-            storage.has_data_alias = True
-            return
-        self._observers.tell(self._observers.writing, operation, operation.tensors[0], storage)
-        if self._check_silent and self._explain is not None:
-            storage.exposure = operation.place
-            take_checksums(storage, check_silent=True)
+    def _mark_storage(self, operation: Operation, result: object) -> None:
+        storage = operation.storages[0]
+        if operation.op.name in ORIGINS:
+            storage.origin = operation.place
+        elif not operation.op.exports:
+            if isinstance(result, Tensor):
+                self._ledger.add_data_alias(storage, result)
+        else:
+            self._observers.tell(self._observers.writing, operation, operation.tensors[0], storage)
+            if self._check_silent:
+                storage.exposure = operation.place
+                take_checksums(storage, check_silent=True)
+
+
+def _hides_its_saves(operation: Operation) -> bool:
+    """Whether the graph could not tell later what this operation saved.
+
+    A write to a view puts its node inside another that shows nothing. And the engine's threads number their nodes
+    apart, so a node that was made in backward cannot be traced to its line.
+    """
+    if operation.in_backward:
+        return True
+    targets = operation.targets
+    return bool(targets) and (operation.op.name == "__setitem__" or any(base_of(each) is not each for each in targets))
 
 
 @contextmanager

@@ -23,35 +23,29 @@ class Owner(Enum):
     PARAMETER = "parameter"
 
 
-class LiveSaves:
+class LiveSaves(list["weakref.ref[Save]"]):
     """Weak references to saves, oldest first. Several of the engine's threads may add and read at once."""
 
-    __slots__ = ("_limit", "_references")
-
-    def __init__(self) -> None:
-        self._references: list[weakref.ref[Save]] = []
-        self._limit = 16
+    _limit = 16
 
     def add(self, reference: "weakref.ref[Save]") -> None:
-        references = self._references
-        references.append(reference)
-        if (count := len(references)) > self._limit:
+        self.append(reference)
+        if (count := len(self)) > self._limit:
             self._limit = 2 * count  # so that no other thread starts to prune as well
-            references[:count] = [each for each in references[:count] if each() is not None]
-            self._limit = 2 * len(references) + 16
+            self[:count] = [each for each in self[:count] if each() is not None]
+            self._limit = 2 * len(self) + 16
 
     def __bool__(self) -> bool:
         return next(self.newest_first(), None) is not None
 
     def drop_dead_tail(self) -> bool:
         """Whether any is alive. It is quick when asked again, but only safe outside backward."""
-        references = self._references
-        while references and references[-1]() is None:
-            references.pop()
-        return bool(references)
+        while len(self) and self[-1]() is None:
+            self.pop()
+        return len(self) > 0
 
     def newest_first(self) -> Iterator["Save"]:
-        return (save for reference in reversed(self._references) if (save := reference()) is not None)
+        return filter(None, map(weakref.ref.__call__, reversed(self)))
 
 
 class Storage(weakref.ref[Any]):
@@ -68,11 +62,11 @@ class Storage(weakref.ref[Any]):
     owner = Owner.STEP
     label = ""
     saves: LiveSaves | None = None
-    writes: "dict[object, Write] | None" = None  # the latest from each site, while saves are alive
+    writes: "dict[object, Write] | None" = None  # the latest from each site, while a save may need it
     last_write: "Write | None" = None
     exposure: Place | None = None  # where it was handed to code that writes unseen, such as NumPy
     origin: Place | None = None  # where it was last split into views, or made a leaf
-    has_data_alias = False
+    data_aliases: "tuple[weakref.ref[Tensor], ...]" = ()  # what `.data` has returned, each with a counter of its own
     overwrite: "Overwrite | None" = None
 
     def live_saves(self) -> Iterator["Save"]:

@@ -19,10 +19,10 @@ from lightning_inplace._torch import replacements as targets
 from lightning_inplace._torch.replacements import AnyFunction, Handler, Replacements, is_compiled_entry
 from lightning_inplace._torch.state import handed_value, is_tracing
 from lightning_inplace.gaps import Gaps
-from lightning_inplace.tracking.interception import Args, Interception, Kwargs
-from lightning_inplace.tracking.operations import BUFFER_BROADCAST, CHECKPOINT, SCRIPT_CALL
+from lightning_inplace.tracking.interception import Interception
+from lightning_inplace.tracking.operations import BUFFER_BROADCAST, CHECKPOINT, COMPILED_CALL, SCRIPT_CALL, Op
 from lightning_inplace.tracking.recorder import drop_own_hooks, own_hooks_lifted
-from lightning_inplace.tracking.threads import ThreadState
+from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
 
 StepListener = Callable[[Optimizer], None]
 
@@ -46,16 +46,26 @@ _thread = _Thread()
 _started: list[Interception] = []  # on all threads
 
 
+def replace_attributes(owner: object, gaps: Gaps) -> None:
+    """They stay replaced between steps, because each change to a class of torch's empties Python's caches for it."""
+    _note_missing(_ATTRIBUTES, gaps)
+    _note_missing(_COMPILER, gaps)
+    _COMPILER.acquire(owner)
+    _ATTRIBUTES.acquire(owner)
+
+
+def restore_attributes(owner: object) -> None:
+    _ATTRIBUTES.release(owner)
+    _COMPILER.release(owner)
+
+
 def start(interception: Interception) -> None:
-    _note_missing(_ATTRIBUTES, interception.gaps)
-    _note_missing(_COMPILER, interception.gaps)
+    """The attributes must have been replaced."""
     if _thread.interceptions:
         _thread.interceptions[-1].activate(False)
         _thread.interceptions[-1].gaps.add(_NESTED)
     _thread.interceptions.append(interception)
     _started.append(interception)
-    _COMPILER.acquire(interception)
-    _ATTRIBUTES.acquire(interception)
     interception.activate(True)
 
 
@@ -65,8 +75,6 @@ def stop(interception: Interception) -> None:
     interception.activate(False)
     if was_active and len(_thread.interceptions) <= 1:  # else they may be those of an outer run's operation
         drop_own_hooks()
-    _ATTRIBUTES.release(interception)
-    _COMPILER.release(interception)
     for started in (_started, _thread.interceptions):
         if interception in started:
             started.remove(interception)
@@ -94,25 +102,30 @@ def _note_missing(replacements: Replacements, gaps: Gaps) -> None:
 
 
 def _current() -> tuple[Interception, ThreadState] | None:
-    if _thread.interceptions:
-        interception = _thread.interceptions[-1]
+    if interceptions := _thread.interceptions:
+        interception = interceptions[-1]
         return interception, interception.state
     threads = handed_value()
     return None if threads is None else (threads.owner, threads.state())
 
 
-def _routed(method: Callable[..., Any], **options: Any) -> Handler:
+def _routed(method: Callable[..., Any], op: Op | None = None) -> Handler:
     """A handler that calls this method of the thread's interception."""
 
     def handle(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         current = _current()
-        if current is None and method in (Interception.call_module, _run_backward):
-            _note_other_thread(args[0] if method is Interception.call_module else None)
-        if current is None or not current[0].is_active:
+        if current is None:
+            if _started and method in (Interception.call_module, _run_backward):
+                _note_other_thread(args[0] if method is Interception.call_module else None)
+            return original(*args, **kwargs)
+        interception, state = current
+        if not interception.is_active:
             return original(*args, **kwargs)
         if is_tracing():  # a tracer names its values after the calling frame's variables, which must not be the mode's
-            return current[0].call_without_mode(current[1], original, args, kwargs)
-        return method(*current, original, args, kwargs, **options)
+            return interception.call_without_mode(state, original, args, kwargs)
+        if op is None:
+            return method(interception, state, original, args, kwargs)
+        return method(interception, state, original, args, kwargs, op)
 
     return handle
 
@@ -196,10 +209,13 @@ def _enter_compiled(caller: FrameType, runs_eagerly: bool) -> None:
         interception, state = current
         interception.skipped_compiled = True
         if interception.coverage.holds_compiled_saves:
-            undo.enter_context(interception.coverage.recorder.holding_compiled_saves(state, caller))
+            site = interception.site(state, COMPILED_CALL, caller)
+            undo.enter_context(interception.coverage.recorder.holding_compiled_saves(state, site))
 
 
 def _optimizer_stepped(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    if (current := _current()) is not None:
+        current[0].leave_optimizer(current[1])
     for listener in list(_thread.step_listeners):
         listener(args[0])
     return original(*args, **kwargs)
@@ -211,6 +227,8 @@ _ATTRIBUTES = Replacements(
         targets.BACKWARD: _routed(_run_backward),
         targets.FUNCTION_APPLY: _routed(Interception.apply_function),
         targets.ZERO_GRAD: _routed(Interception.zero_grad),
+        targets.ENTER_LABEL: _routed(Interception.enter_label),
+        targets.EXIT_LABEL: _routed(Interception.exit_label),
         targets.SCRIPT_METHOD: _routed(Interception.call_opaque, op=SCRIPT_CALL),
         targets.SCRIPT_FUNCTION: _routed(Interception.call_opaque, op=SCRIPT_CALL),
         targets.BUFFER_BROADCAST: _routed(Interception.call_opaque, op=BUFFER_BROADCAST),

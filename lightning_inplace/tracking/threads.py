@@ -3,11 +3,31 @@
 import weakref
 from dataclasses import dataclass, field
 from threading import get_ident
-from typing import Any
+from typing import Any, Protocol
 
-from lightning_inplace.tracking.operations import Operation
-from lightning_inplace.tracking.places import Call
+from lightning_inplace.tracking.operations import Op, Operation
+from lightning_inplace.tracking.places import Call, CallSite
 from lightning_inplace.tracking.reach import BackwardPass
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class AnyRecorder(Protocol):
+    """What the full recorder and the watch have in common."""
+
+    def run(
+        self,
+        state: "ThreadState",
+        op: Op,
+        site: CallSite,
+        function: Any,
+        args: Args,
+        kwargs: Kwargs,
+        hooked: bool = True,
+    ) -> Any: ...
+
+    def expect(self, state: "ThreadState", node: Any, op: Op, site: CallSite) -> None: ...
 
 
 @dataclass(eq=False)
@@ -15,8 +35,10 @@ class ThreadState:
     """What one thread is running. No other thread touches it."""
 
     call: Call
+    anchor: int  # the id of the frame in which that call began
+    recorder: "AnyRecorder | None"  # who records the operations of the running code
     passes: tuple[BackwardPass, ...] = ()  # outermost first
-    is_in_scope: bool = True  # whether the operations of the running code are intercepted
+    is_in_optimizer: bool = False  # the mode is lifted for an optimizer's step
     module_depth: int = 0  # how many module calls are running, named or not
     operation: Operation | None = None
     # Custom Functions whose call was not intercepted, and whose saves are still to be recorded.
@@ -26,14 +48,14 @@ class ThreadState:
 class EngineThreads:
     """The states of the engine's own threads during one backward pass. Each starts where the pass was called."""
 
-    def __init__(self, owner: object, call: Call, passes: tuple[BackwardPass, ...], caller: ThreadState) -> None:
+    def __init__(self, owner: object, caller: ThreadState) -> None:
         self.owner = owner
-        self.passes = passes
-        self._call = call
+        self.passes = caller.passes
+        self._start = caller.call, caller.anchor, caller.recorder
         self._states = {get_ident(): caller}
 
     def state(self) -> ThreadState:
         thread = get_ident()
         if thread not in self._states:
-            self._states[thread] = ThreadState(self._call, self.passes)
+            self._states[thread] = ThreadState(*self._start, self.passes)
         return self._states[thread]

@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
@@ -15,7 +15,10 @@ from torch.overrides import handle_torch_function
 
 from lightning_inplace.origins import STAND_IN_NAME
 
-_NATIVE_TYPES = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType}
+# Calls a function with these arguments and keywords.
+StandIn = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+NATIVE_TYPES = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType}
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _MOST_CACHED_CALLERS = 20_000
 _FRAMES_PER_MODULE_CALL = 4
@@ -23,7 +26,7 @@ _FRAMES_PER_OPERATION = 60
 
 
 def _stand_in_template() -> CodeType:
-    tree = ast.parse("lambda function, /, *args, **kwargs: function(*args, **kwargs)", mode="eval")
+    tree = ast.parse("lambda function, args, kwargs: function(*args, **kwargs)", mode="eval")
     for node in ast.walk(tree):  # with no columns, a traceback draws no carets under the user's line
         vars(node).update(col_offset=-1, end_col_offset=-1)
     code = next(each for each in compile(tree, "", "eval").co_consts if isinstance(each, CodeType))
@@ -37,13 +40,11 @@ _stand_ins: dict[tuple[int, int], tuple[CodeType, CodeType]] = {}
 
 
 def unwrapped_function(function: Any, frame: FrameType | None) -> Any:
-    """The function that really handed itself to the mode.
+    """The function that really handed itself to the mode, if that is not a native one.
 
     Torch hands over whatever stands under the function's name. If that is another library's wrapper, it has run
     already, and calling it would run it twice.
     """
-    if type(function) in _NATIVE_TYPES:
-        return function
     code = getattr(function, "__code__", None)
     if frame is not None and frame.f_code is _DISPATCH_CODE and frame.f_back is not None:
         running = frame.f_back.f_code
@@ -69,15 +70,19 @@ def _function_of(code: CodeType) -> FunctionType | None:
     return next((each for each in gc.get_referrers(code) if type(each) is FunctionType and each.__code__ is code), None)
 
 
-def as_called_from(frame: FrameType | None, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, called through a frame with the file, line and globals of the code that really called it.
+def call_directly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def stand_in_for(frame: FrameType | None) -> StandIn:
+    """Calls through a frame with the file, line and globals of the code that really called.
 
     A warning takes its place, its filters and its "once for each line" from the calling frame, which would be ours.
     """
     if frame is not None and frame.f_code is _DISPATCH_CODE:  # a torch function in Python has handed itself over
         frame = frame.f_back and frame.f_back.f_back
     if frame is None:
-        return function
+        return call_directly
     code = frame.f_code
     key = id(code), frame.f_lasti
     cached = _stand_ins.get(key)
@@ -86,7 +91,7 @@ def as_called_from(frame: FrameType | None, function: Callable[..., Any]) -> Cal
             _stand_ins.clear()
         line = frame.f_lineno or code.co_firstlineno
         cached = _stand_ins[key] = code, _TEMPLATE.replace(co_filename=code.co_filename, co_firstlineno=line)
-    return partial(FunctionType(cached[1], frame.f_globals), function)
+    return FunctionType(cached[1], frame.f_globals)
 
 
 class RecursionRoom:

@@ -28,8 +28,8 @@ def run(path):
     return runpy.run_path(str(path))
 
 
-def failure(path):
-    with pytest.raises(InplaceError) as caught, track(profile=False):
+def failure(path, **options):
+    with pytest.raises(InplaceError) as caught, track(profile=False, **options):
         run(path)
     return caught.value
 

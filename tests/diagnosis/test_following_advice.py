@@ -155,6 +155,10 @@ def only_finding(source, *corrections):
     # Each saver is a conflict of its own, but the message must tell the story once.
     assert len({(each.kind, each.carrier, each.cure, each.advice) for each in error.conflicts}) == 1
     assert str(error).count(error.conflicts[0].advice.splitlines()[-1]) == 1
+    watched = failure(path, steps=0)
+    assert {(each.kind, each.carrier, each.cure, each.advice) for each in watched.conflicts} == {
+        (each.kind, each.carrier, each.cure, each.advice) for each in error.conflicts
+    }
     return error.conflicts[0]
 
 

@@ -107,6 +107,16 @@ def test_it_is_diagnosed(front_end, fault):
     assert {(each.patchable, each.repaired) for each in report.conflicts} == {(is_patchable, False)}
 
 
+@pytest.mark.parametrize("fault", faults.FAULTS)
+def test_the_watch_alone_names_the_lines(front_end, fault):
+    with pytest.raises((InplaceError, CommandFailed)) as caught:
+        front_end(fault, False, steps=0, fix=False, watch=True)
+    report = Report.load("out")
+    assert_located(report.conflicts, fault)
+    assert all(f"faults.py:{line}" in str(caught.value) for line in marked(fault, "writes") | marked(fault, "saves"))
+    assert (report.status, report.tracked_batches) == ("failed", 0)
+
+
 @pytest.mark.parametrize("fault", faults.REPAIRABLE)
 def test_it_is_repaired_in_the_tracked_steps_and_after_them(front_end, fault):
     torch.testing.assert_close(front_end(fault, False, steps=2, fix=True), front_end(fault, True), rtol=0, atol=0)

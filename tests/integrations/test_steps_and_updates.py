@@ -86,19 +86,23 @@ def seeded(loop, *arguments):
 LOOPS = {one_optimizer: 1, three_optimizers: 1, accumulation: 3, no_modules: 1}  # with the batches in a step
 
 
+@pytest.mark.parametrize("watch", [True, False])
 @pytest.mark.parametrize("loop", LOOPS)
-def test_the_last_tracked_step_is_tracked_to_its_end_and_the_next_is_not(loop):
-    with pytest.raises(InplaceError), track(steps=3):
+def test_the_last_tracked_step_is_tracked_to_its_end_and_the_next_is_not(loop, watch):
+    with pytest.raises(InplaceError) as caught, track(steps=3, watch=watch):
         loop({2})
-    with pytest.raises(RuntimeError, match=r"steps=4\) would track it") as caught, track(steps=3) as tracker:
+    assert "after the" not in str(caught.value)
+    late = pytest.raises(RuntimeError, match=r"steps=4\)\s+would\s+track\s+it")
+    with late as caught, track(steps=3, watch=watch) as tracker:
         loop({3})
-    assert type(caught.value) is RuntimeError
+    assert type(caught.value) is (InplaceError if watch else RuntimeError)
     assert (tracker.report.status, tracker.report.tracked_batches) == ("failed", 3 * LOOPS[loop])
 
 
+@pytest.mark.parametrize("watch", [True, False])
 @pytest.mark.parametrize("loop", [*LOOPS, no_optimizer])
-def test_a_patch_holds_after_the_tracked_steps(loop):
-    with track(fix=True, steps=2) as tracker:
+def test_a_patch_holds_after_the_tracked_steps(loop, watch):
+    with track(fix=True, steps=2, watch=watch) as tracker:
         weights = seeded(loop, {1, 2, 3, 4})
     torch.testing.assert_close(weights, seeded(loop, ()), rtol=0, atol=0)
     assert tracker.report.status == "repaired"

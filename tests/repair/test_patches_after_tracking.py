@@ -58,11 +58,11 @@ def under_lightning(is_faulty, **options):
     return fit(lambda: Model(is_faulty, **options), *callbacks).model
 
 
-def in_a_plain_loop(is_faulty, **options):
+def in_a_plain_loop(is_faulty, watch=False, **options):
     torch.manual_seed(0)
     model = Model(is_faulty, **options)
     optimizer = model.configure_optimizers()
-    with track(model, fix=True, steps=1) if is_faulty else nullcontext():
+    with track(model, fix=True, steps=1, watch=watch) if is_faulty else nullcontext():
         for batch in batches():
             optimizer.zero_grad()
             model(*batch).backward()
@@ -70,9 +70,11 @@ def in_a_plain_loop(is_faulty, **options):
     return model
 
 
-pytestmark = pytest.mark.parametrize("train", [under_lightning, in_a_plain_loop])
+def under_the_watch(is_faulty, **options):
+    return in_a_plain_loop(is_faulty, watch=True, **options)
 
 
+@pytest.mark.parametrize("train", [under_lightning, in_a_plain_loop])
 def test_only_the_patched_module_is_intercepted(train):
     model = train(True)
     torch.testing.assert_close(model.state_dict(), train(False).state_dict(), rtol=0, atol=0)
@@ -81,6 +83,7 @@ def test_only_the_patched_module_is_intercepted(train):
     assert not is_intercepted()
 
 
+@pytest.mark.parametrize("train", [under_lightning, in_a_plain_loop, under_the_watch])
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_patch_holds_when_its_line_later_runs_under_checkpointing(train, reentrant):
     torch.testing.assert_close(train(True, reentrant=reentrant).state_dict(), train(False).state_dict(), rtol=0, atol=0)

@@ -116,6 +116,27 @@ def test_a_conflict_is_reported_exactly_when_pytorch_raises(source):
         assert torch.equal(tracked.weight.grad, plain.weight.grad)
 
 
+def pairs_named(source, **options):
+    """The second call is the one that may fail, so that the watch has met every line before."""
+    model = Program(source)
+    try:
+        with track(model, **options):
+            model()
+            model().backward()
+    except InplaceError as error:
+        sites = ((each.write, each.save, each.possible) for each in error.conflicts)
+        return {(write.line, write.module, save.line, save.module, possible) for write, save, possible in sites}
+    return model.weight.grad.tolist()
+
+
+@settings(max_examples=600, **seeded)
+@given(programs())
+def test_the_watch_names_the_same_pairs_as_full_tracking(source):
+    watched, plain = pairs_named(source, steps=0), Program(source)
+    assert watched == pairs_named(source, steps=None)
+    assert isinstance(watched, set) if plain_error(plain) else watched == plain.weight.grad.tolist()
+
+
 @settings(max_examples=150, **seeded)
 @given(programs(), st.integers(0, 1))
 def test_repaired_gradients_equal_finite_differences(source, steps):

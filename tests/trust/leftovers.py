@@ -11,6 +11,7 @@ OWNERS = [
     torch.optim.Optimizer,
     torch.autograd,
     torch.autograd.graph,
+    torch.autograd.profiler.record_function,
     torch.autograd.Function,
     torch.autograd.function.FunctionCtx,
     torch.autograd.function._SingleLevelFunction,

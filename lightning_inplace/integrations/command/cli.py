@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lightning_inplace import environment
 from lightning_inplace.integrations.command import launcher
 from lightning_inplace.integrations.command.script import TrackedScript
-from lightning_inplace.options import DEFAULT_STEPS, Options, absolute_folder, parse_steps
+from lightning_inplace.options import DEFAULT_STEPS, Options, absolute_folder, parse_every, parse_steps
 
 _USAGE = """%(prog)s [options] SCRIPT [ARGS ...]
        %(prog)s [options] -m MODULE [ARGS ...]"""
@@ -57,7 +57,16 @@ def _parser() -> argparse.ArgumentParser:
         "--steps",
         type=_checked_steps,
         metavar="N",
-        help=f"track the first N training steps, or 'all', and then only hold the patches (default: {DEFAULT_STEPS})",
+        help=f"track the first N training steps, or 'all', in full (default: {DEFAULT_STEPS})",
+    )
+    parser.add_argument(
+        "--every", type=_checked_every, metavar="N", help="also track one step in each N, to find later silent faults"
+    )
+    parser.add_argument(
+        "--watch",
+        action=argparse.BooleanOptionalAction,
+        help="keep a light record after the tracked steps, to diagnose a later error (default: on, except under a "
+        "Lightning Trainer, which replays the step)",
     )
     parser.add_argument(
         "--dirpath",
@@ -82,11 +91,21 @@ def _checked_steps(text: str) -> str:
     return text
 
 
+def _checked_every(text: str) -> str:
+    try:
+        parse_every(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
 def _export(given: argparse.Namespace) -> Options:
     """Sets the variables that give a guard to every Trainer, in this process and in those that it starts."""
     os.environ[environment.SWITCH] = "fix" if given.fix else "1"
-    if given.steps is not None:
-        os.environ[environment.STEPS] = given.steps
+    variables = {environment.STEPS: given.steps, environment.EVERY: given.every, environment.WATCH: given.watch}
+    os.environ.update({name: str(value) for name, value in variables.items() if value is not None})
     if dirpath := Options(dirpath=given.dirpath or os.environ.get(environment.DIRPATH) or None).folder:
         os.environ[environment.DIRPATH] = absolute_folder(dirpath)
-    return Options(**environment.options() or {})
+    chosen = environment.options() or {}
+    chosen.setdefault("watch", True)
+    return Options(**chosen)

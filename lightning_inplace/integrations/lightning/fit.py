@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_inplace.integrations.lightning import internals, keeping, strategies
 from lightning_inplace.integrations.lightning.publishing import open_publisher
 from lightning_inplace.integrations.lightning.replay import Replay
-from lightning_inplace.integrations.lightning.step import Step
+from lightning_inplace.integrations.lightning.step import Step, may_replay
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.options import Options
 from lightning_inplace.output.notices import say
@@ -117,14 +117,14 @@ class GuardedFit:
             step.put_batch_back()
         finally:
             self._step = None
-        if run.is_tracking and run.ledger.has_live_saves():
+        if (run.is_tracking or run.is_watching) and run.ledger.has_live_saves():
             # Part of the graph has outlived the step, so the optimizer's writes may matter to the next.
             run.intercept(profiles=False)
         return result
 
     def _keep_state(self, step: Step) -> Snapshot | None:
         run, trainer = self.run, self._trainer
-        if not self._can_replay or step.batch_copy is None:
+        if not self._can_replay or step.batch_copy is None or not may_replay(run):
             return None
         with run.gaps.guarding("keep the state for a replay"):
             if not run.options.fix or (trainer.world_size > 1 and not run.is_tracking):

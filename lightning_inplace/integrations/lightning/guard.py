@@ -28,12 +28,19 @@ class InplaceGuard(Callback, pytorch_lightning.Callback):  # type: ignore[misc, 
         check_silent: Look for faults that PyTorch lets through, in the tracked steps.
         enabled: If False, do nothing at all.
         dirpath: Where `report.json` and `fix.diff` go. By default, `inplace` in the run's log folder.
+        watch: Diagnose a later error from a light record of each step, with no replay. It serves where a step cannot
+            run twice.
+        every: Also track one step in each `every`, to find a silent fault that begins later.
 
     Example:
         >>> guard = InplaceGuard(fix=True)
         >>> Trainer(callbacks=[guard]).fit(model)
         >>> print(guard.report)
     """
+
+    # For a guard that an earlier release has pickled.
+    watch: bool = False
+    every: int | None = None
 
     def __init__(
         self,
@@ -44,8 +51,10 @@ class InplaceGuard(Callback, pytorch_lightning.Callback):  # type: ignore[misc, 
         check_silent: bool = True,
         enabled: bool = True,
         dirpath: str | os.PathLike[str] | None = None,
+        watch: bool = False,
+        every: int | None = None,
     ) -> None:
-        options = Options(steps=steps, fix=fix, profile=profile, check_silent=check_silent, dirpath=dirpath)
+        options = Options(steps, fix, profile, check_silent, dirpath, watch, every)
         check_switch("enabled", enabled)
         # Plain attributes, which a user may set between two fits.
         self.steps: int | None = steps
@@ -54,6 +63,7 @@ class InplaceGuard(Callback, pytorch_lightning.Callback):  # type: ignore[misc, 
         self.check_silent: bool = check_silent
         self.enabled: bool = enabled
         self.dirpath: str | None = options.folder
+        self.watch, self.every = watch, every
         self._report: Report = Report()
         self._fit: GuardedFit | None = None
         self._handover: Handover = Handover()
@@ -75,7 +85,7 @@ class InplaceGuard(Callback, pytorch_lightning.Callback):  # type: ignore[misc, 
             return
         if self._patched_model is not None and self._patched_model() is not pl_module:
             self._patches = None
-        options = Options(self.steps, self.fix, self.profile, self.check_silent, self.dirpath)
+        options = Options(self.steps, self.fix, self.profile, self.check_silent, self.dirpath, self.watch, self.every)
         self._fit = GuardedFit(
             options, trainer, self._patches, lambda: self in vars(trainer)["callbacks"], self._hand_over
         )

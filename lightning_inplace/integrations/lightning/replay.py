@@ -10,7 +10,7 @@ from lightning_inplace._torch.distributed import NeedsOtherRanks
 from lightning_inplace.diagnosis.kinds import is_patchable, why_not_repaired
 from lightning_inplace.errors import InplaceError, without_own_frames
 from lightning_inplace.integrations.lightning import internals, keeping, strategies
-from lightning_inplace.integrations.lightning.step import Attempt, Step
+from lightning_inplace.integrations.lightning.step import Attempt, Step, may_replay
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.output.notices import say
 from lightning_inplace.repair.batch import BATCH
@@ -48,12 +48,19 @@ class Replay:
         self._has_peers = trainer.world_size > 1
         self._after: Snapshot | None = None  # the state that the failure left
         self._diagnosis: Attempt | None = None
+        self._watched: Attempt | None = None  # the failed attempt, if the watch has diagnosed it
         self._has_compiled_code = False
         self._notes: list[str] = []
+        self._hints: list[str] = []
 
     def recover(self, failed: Attempt) -> Recovery:
         run = self._run
         self._diagnosis, self._has_compiled_code = failed if failed.is_diagnosed else None, failed.met_compiled
+        self._watched = failed if run.is_watching and isinstance(failed.error, InplaceError) else None
+        if not may_replay(run):
+            return Recovery(error=self._error_for(failed), notes=tuple(self._notes))
+        if failed.error is not None and not isinstance(failed.error, InplaceError):
+            self._hints = run.graph_hints(failed.error)  # now, since a replay lets go of the graph
         # Ranks can replay only together, and only for a repair. A process that is alone first watches the step fail
         # again, which also shows what the failed attempt has changed unseen.
         if self._diagnosis is None and not self._has_peers:
@@ -63,7 +70,7 @@ class Replay:
                 return Recovery(self._repair(failed))
             except _Refusal as refusal:
                 self._notes += [f"not repaired: {refusal}"] if str(refusal) else []
-        if self._diagnosis is None and self._has_peers and failed.error is not None:
+        if self._diagnosis is None and self._has_peers and failed.error is not None and self._watched is None:
             self._diagnose(failed)
         if self._after is not None:
             with run.gaps.guarding("undo its replay"):
@@ -158,7 +165,8 @@ class Replay:
             self._diagnosis, self._has_compiled_code = replay, replay.met_compiled
         except _Refusal as refusal:
             run.findings.discard()
-            self._notes.append(f"no full diagnosis: {refusal}. {self._advice()}")
+            outcome = "no full diagnosis" if self._watched is None else "not repaired"
+            self._notes.append(f"{outcome}: {refusal}. {self._advice()}")
 
     def _attempt(self, **options: Any) -> Attempt:
         observers = [snapshot for snapshot in (self._before, self._after) if snapshot is not None]
@@ -221,6 +229,7 @@ class Replay:
         return "Run once without torch.compile to get the lines." if self._run.is_tracking else self._run.steps_advice
 
     def _error_for(self, failed: Attempt) -> BaseException:
+        self._diagnosis = self._diagnosis or self._watched
         error = self._diagnosis.error if self._diagnosis else failed.error
         if error is None:
             return RuntimeError("another rank has failed with an in-place error. Its output has the diagnosis")
@@ -229,6 +238,8 @@ class Replay:
         elif isinstance(error, InplaceError):  # it is only a part of the truth
             self._run.findings.discard()
             error = RuntimeError(error.torch_message)
+        if self._diagnosis is None:
+            self._notes[:0] = self._hints
         is_unseen = isinstance(error, InplaceError) and any(
             each.kind == Kind.UNSEEN and not each.save for each in error.conflicts
         )

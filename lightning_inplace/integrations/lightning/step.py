@@ -58,7 +58,10 @@ class Step:
         if "batch" in kwargs:
             with run.gaps.guarding("look into the batch"):
                 batch_copy = BatchCopy(self.batch)
-                batch_copy.copy_up_to(inf if run.patches.has(Action.COPY_BATCH) else MOST_BYTES_FOR_REPLAY)
+                if run.patches.has(Action.COPY_BATCH):
+                    batch_copy.copy_up_to(inf)
+                elif may_replay(run):
+                    batch_copy.copy_up_to(MOST_BYTES_FOR_REPLAY)
                 self.batch_copy = batch_copy
 
     def attempt(
@@ -111,6 +114,11 @@ class Step:
         """Keeps an in-memory data set as it was, once a write to the batch has been repaired."""
         if self.batch_copy is not None and self._run.patches.has(Action.COPY_BATCH):
             self.batch_copy.put_back(for_replay=False)
+
+
+def may_replay(run: Run) -> bool:
+    """The watch diagnoses a step as it fails, so only a repair is then worth a replay."""
+    return run.options.fix or not run.is_watching
 
 
 def _is_same(loss: Tensor, expected: Tensor) -> bool:

@@ -22,7 +22,7 @@ from lightning_inplace.source.source_file import NO_FILE, Unprovable
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.text import location
 from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.records import Fault, Owner, Write
+from lightning_inplace.tracking.records import Fault, Owner, Save, Storage, Write
 
 # For each rule, the edits that make it needless, or else why there are none.
 Plan = dict[Rule, list[Edit] | str]
@@ -59,7 +59,7 @@ class SourceFix:
             is_on_activations = save is None or (save.storage.owner is Owner.STEP and not fault.silent)
             mended = self._mended.setdefault(rule, _Mended(write, {}, is_on_activations))
             if save is not None and write is not None:
-                hazard = Hazard(save.place, save.storage, trace.savers.get(save.place), fault.writes)
+                hazard = _hazard_of(save, fault.writes, trace)
                 mended.hazards.setdefault(hazard.likeness, hazard)
 
     def add_plan(self, plan: Plan) -> None:
@@ -102,15 +102,21 @@ class SourceFix:
         self, faults: list[tuple[Rule, Fault]], batch_rules: list[Rule], trace: Trace, layout: BatchLayout | None
     ) -> dict[Fault, str]:
         """For each fault, the edit that the diff makes or would make, in words. It changes nothing here."""
+        sentences = self.with_faults(faults, batch_rules, trace, layout).sentences()
+        return {fault: sentences.get(rule, "") for rule, fault in faults}
+
+    def with_faults(
+        self, faults: list[tuple[Rule, Fault]], batch_rules: list[Rule], trace: Trace, layout: BatchLayout | None
+    ) -> "SourceFix":
+        """Another like this one, as it would be had these faults been repaired."""
         patches = self._patches.with_rules([*(rule for rule, _ in faults), *batch_rules])
         trial = SourceFix(self._names, patches)
         trial._traces, trial._layouts = [*self._traces], [*self._layouts]
         trial._mended = {rule: replace(each, hazards=dict(each.hazards)) for rule, each in self._mended.items()}
         trial.add_evidence(faults, trace, layout)
-        sentences = trial._sentences()
-        return {fault: sentences.get(rule, "") for rule, fault in faults}
+        return trial
 
-    def _sentences(self) -> dict[Rule, str]:
+    def sentences(self) -> dict[Rule, str]:
         program, sentences = Program(self._names, self._traces), {}
         worded: dict[frozenset[Edit], str] = {}
         plan = self._plan(program)
@@ -228,6 +234,16 @@ class SourceFix:
             return is_unread and idle_callers_look_safe(program, module)
         except Unprovable:
             return False
+
+
+def _hazard_of(save: Save, writes: list[Write], trace: Trace) -> Hazard:
+    run = trace.saver_of(save.place)
+    if run is None and save.storage.is_output and save.storage.born == save.place.serial:
+        # The watch traces only the first execution of a line. Its output stands for that of any later one.
+        first = next((each for each in trace.runs if each.place.call_site is save.place.call_site), None)
+        if first is not None and isinstance(first.result, Storage) and first.result.born == first.place.serial:
+            return Hazard(save.place, first.result, first, writes)
+    return Hazard(save.place, save.storage, run, writes)
 
 
 def _callers(rule: Rule) -> list[str]:
