@@ -1,21 +1,22 @@
-"""Step time and peak memory under each state of the guard, and under the alternatives."""
+"""Step time and peak memory at each level of tracking, and under the alternatives."""
 
 import gc
+import multiprocessing
 import random
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from queue import Queue
 from statistics import median, quantiles
-from threading import Thread
 
+import lightning as L
 import torch
 from harness import Task, fit, peak_mib, print_table
 from models import MODELS, Gate
+from torch.overrides import TorchFunctionMode
 
-from lightning_inplace import InplaceGuard
+from lightning_inplace import InplaceGuard, track
 
-WARM_UP = 2
+WARM_UP = 4  # turns
 
 
 @contextmanager
@@ -37,82 +38,149 @@ def profiled():
         yield
 
 
-VARIANTS = {
-    "no guard": {},
-    "no guard, again (the noise)": {},
-    "after the tracked steps": {"guard": {"steps": 1}},
-    "after them, `fix=True`": {"guard": {"steps": 1, "fix": True}},
-    "after them, a patch in force": {"guard": {"steps": 1, "fix": True}, "faulty": True},
-    "tracked, `profile=False, check_silent=False`": {"guard": {"steps": None, "profile": False, "check_silent": False}},
-    "tracked, everything on": {"guard": {"steps": None}},
-    "tracked, everything on, `fix=True`": {"guard": {"steps": None, "fix": True}},
-    "`detect_anomaly`": {"context": partial(anomalies, True)},
-    "`detect_anomaly`, no NaN check": {"context": partial(anomalies, False)},
-    "`allow_mutation_on_saved_tensors`": {"context": mutation_allowed},
-    "`torch.profiler`": {"context": profiled},
-}
+class EmptyMode(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
 
 
-def train(model, steps, read, guard=None, context=None, faulty=False):
+@contextmanager
+def empty_mode_and_hooks():
+    with EmptyMode(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        yield
+
+
+def build(model, faulty=False):
     torch.manual_seed(0)
     net, inputs = MODELS[model][0]()
     next(module for module in net.modules() if isinstance(module, Gate)).faulty = faulty
-    fit(Task(net, context), inputs, steps, guard and InplaceGuard(**guard), read)
+    return net, inputs
+
+
+def trainer(model, steps, read, callback=lambda: None, context=None, faulty=False):
+    net, inputs = build(model, faulty)
+    fit(Task(net, context), inputs, steps, callback(), read)
+
+
+def guard(faulty=False, **options):
+    return partial(trainer, callback=partial(InplaceGuard, **options), faulty=faulty)
+
+
+def plain_loop(model, steps, read, around=nullcontext, context=nullcontext):
+    """`around` is given the model and wraps the loop. `context` wraps each forward and backward pass."""
+    net, inputs = build(model)
+    labels, optimizer = torch.zeros(len(inputs), dtype=torch.long), Task(net).configure_optimizers()
+    with around(net):
+        for _ in range(steps + 1):
+            read()
+            optimizer.zero_grad()
+            with context():
+                torch.nn.functional.cross_entropy(net(inputs), labels).backward()
+            optimizer.step()
+
+
+def roll_out(model, steps, read, around=nullcontext, context=nullcontext):
+    net, inputs = build(model)
+    with around(net), context(), torch.no_grad():
+        for _ in range(steps + 1):
+            read()
+            net(inputs)
+
+
+# In each table, the first row is what the others are divided by.
+UNDER_A_TRAINER = {
+    "no guard": trainer,
+    "no guard, again (the noise)": trainer,
+    "an empty callback": partial(trainer, callback=L.Callback),
+    "after the tracked steps": guard(steps=1),
+    "after them, `fix=True`": guard(steps=1, fix=True),
+    "after them, a patch in force": guard(steps=1, fix=True, faulty=True),
+    "after them, `watch=True`": guard(steps=1, watch=True),
+    "an empty function mode and empty saved-tensor hooks": partial(trainer, context=empty_mode_and_hooks),
+    "tracked, `profile=False, check_silent=False`": guard(steps=None, profile=False, check_silent=False),
+    "tracked, everything on": guard(steps=None),
+    "tracked, everything on, `fix=True`": guard(steps=None, fix=True),
+    "`detect_anomaly`": partial(trainer, context=partial(anomalies, True)),
+    "`detect_anomaly`, no NaN check": partial(trainer, context=partial(anomalies, False)),
+    "`allow_mutation_on_saved_tensors`": partial(trainer, context=mutation_allowed),
+    "`torch.profiler`": partial(trainer, context=profiled),
+}
+IN_A_PLAIN_LOOP = {
+    "no tracking": plain_loop,
+    "an empty function mode": partial(plain_loop, context=EmptyMode),
+    "the watch": partial(plain_loop, around=partial(track, steps=1)),
+    "tracked, everything on": partial(plain_loop, around=track),
+}
+UNDER_NO_GRAD = {
+    "no tracking": roll_out,
+    "an empty function mode": partial(roll_out, context=EmptyMode),
+    "the watch": partial(roll_out, around=partial(track, steps=0)),
+    "tracked": partial(roll_out, around=track),
+}
+TABLES = {"a Trainer": UNDER_A_TRAINER, "a plain loop": IN_A_PLAIN_LOOP, "forward under `no_grad`": UNDER_NO_GRAD}
 
 
 class Runner:
-    """A fit on a thread of its own, which trains only when given a turn. So all variants meet the same noise."""
+    """A loop in a process of its own, which runs only when given a turn. So all variants meet the same noise."""
 
-    def __init__(self, model, turns, options):
-        self._go, self._times = Queue(), Queue()
+    def __init__(self, model, turns, train):
         self._steps, self._began, self._count = MODELS[model][1], None, 0
-        Thread(
-            target=train, args=(model, turns * self._steps, self._between_steps), kwargs=options, daemon=True
-        ).start()
-        self._times.get(timeout=600)
+        self._pipe, self._childs_end = multiprocessing.Pipe()
+        arguments = model, turns * self._steps, self._between_steps
+        self._process = multiprocessing.get_context("fork").Process(target=train, args=arguments, daemon=True)
+        self._process.start()
+        self._childs_end.close()
+        self._pipe.recv()
 
     def take_turn(self):
         """The mean step time, so that work done now and then counts too."""
-        self._go.put(None)
-        return self._times.get(timeout=600) / self._steps
+        self._pipe.send(None)
+        return self._pipe.recv() / self._steps
+
+    def finish(self):
+        self._pipe.send(None)
+        self._process.join()
 
     def _between_steps(self):
         if self._count % self._steps == 0:
-            self._times.put(self._began and time.perf_counter() - self._began)
-            self._go.get()
+            self._childs_end.send(self._began and time.perf_counter() - self._began)
+            self._childs_end.recv()
             self._began = time.perf_counter()
         self._count += 1
 
 
 def time_column(model, rounds, variants):
-    runners = {name: Runner(model, WARM_UP + rounds, VARIANTS[name]) for name in variants}
     gc.collect()
-    gc.freeze()  # or one variant's turn would pay for a collection of all the others' objects
+    gc.freeze()  # or a full collection would walk all of torch, in whichever turn it fell
+    runners = {name: Runner(model, WARM_UP + rounds, train) for name, train in variants.items()}
     order, seconds = random.Random(0), {name: [] for name in variants}
     for _ in range(WARM_UP + rounds):
         for name in order.sample(list(variants), len(variants)):
             seconds[name].append(runners[name].take_turn())
-    unguarded = seconds.pop("no guard")[WARM_UP:]
-    cells = [f"{1000 * median(unguarded):.2f} ms"]
-    for times in seconds.values():
-        low, middle, high = quantiles([each / base for each, base in zip(times[WARM_UP:], unguarded, strict=True)])
+    for runner in runners.values():
+        runner.finish()
+    untracked, *others = (times[WARM_UP:] for times in seconds.values())
+    cells = [f"{1000 * median(untracked):.2f} ms"]
+    for times in others:
+        low, middle, high = quantiles([each / base for each, base in zip(times, untracked, strict=True)])
         cells.append(f"{middle:.2f} ({low:.2f} to {high:.2f})")
     return cells
 
 
-def time_table(rounds, models=MODELS, variants=VARIANTS):
-    title = f"Step time over unguarded: median and quartiles of {rounds} interleaved rounds"
-    print_table(title, ["", *models], zip(variants, *(time_column(m, rounds, variants) for m in models), strict=True))
+def time_tables(rounds, models=MODELS, tables=TABLES):
+    for name, variants in tables.items():
+        title = f"Step time over untracked, {name}: median and quartiles of {rounds} interleaved rounds"
+        columns = [time_column(model, rounds, variants) for model in models]
+        print_table(title, ["", *models], zip(variants, *columns, strict=True))
 
 
 def memory_table():
     columns = []
     for model in MODELS:
         cells = []
-        for options in VARIANTS.values():
-            run = partial(train, model, 5, int, **options)
+        for train in UNDER_A_TRAINER.values():
+            run = partial(train, model, 5, int)
             run()  # so that imports and caches are not counted
             gc.collect()
             cells.append(f"{peak_mib(run):.1f}")
         columns.append(cells)
-    print_table("Peak memory of a fit, MiB", ["", *MODELS], zip(VARIANTS, *columns, strict=True))
+    print_table("Peak memory of a fit, MiB", ["", *MODELS], zip(UNDER_A_TRAINER, *columns, strict=True))

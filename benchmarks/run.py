@@ -22,10 +22,11 @@ if arguments.only == "time":
     # Freed memory is kept, as on a GPU. Otherwise page faults move a step's time by a tenth, at random.
     for option, value in {TRIM_THRESHOLD: 2**31 - 1, MMAP_MAX: 0, ARENA_MAX: 1}.items():
         mallopt(option, value)
-    overhead.time_table(arguments.rounds)
+    overhead.time_tables(arguments.rounds)
 elif arguments.only == "memory":
     mallopt(MMAP_THRESHOLD, 16384)  # each freed tensor is handed back at once, so the process's size follows them
     scaling.long_run_table()  # first, or memory handed back from the others would hide growth
+    scaling.watch_table()
     overhead.memory_table()
     scaling.repair_table()
     scaling.growth_table()

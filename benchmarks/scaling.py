@@ -1,15 +1,17 @@
 """How the cost grows with the size of a step, and whether memory stays flat over a long run."""
 
 import gc
+import itertools
 import time
 from functools import partial
 
 import torch
 from harness import Task, fit, peak_mib, print_table, resident_mib
 from models import Gate, mlp
+from overhead import plain_loop, roll_out
 from torch import nn
 
-from lightning_inplace import InplaceError, InplaceGuard
+from lightning_inplace import InplaceError, InplaceGuard, track
 
 
 class Chain(nn.Module):
@@ -71,6 +73,21 @@ def long_run_table():
         readings = fit(Task(net), inputs, 2000, InplaceGuard(steps=steps, fix=True), read=resident_mib)
         rows.append([name, f"{readings[2000] - readings[200]:.1f}"])
     print_table("Growth from step 200 to step 2,000, tiny MLP, `fix=True`", ["", "MiB"], rows)
+
+
+def watch_table():
+    rows = []
+    for name, loop in (("training", plain_loop), ("forward under `no_grad`", roll_out)):
+        gc.collect()
+        counts, readings = itertools.count(), []
+
+        def read():
+            if next(counts) in (1000, 100_000):  # noqa: B023
+                readings.append(resident_mib())  # noqa: B023
+
+        loop("tiny MLP", 100_000, read, around=partial(track, steps=0))
+        rows.append([name, f"{readings[1] - readings[0]:.1f}"])
+    print_table("Growth from step 1,000 to step 100,000, tiny MLP under the watch", ["", "MiB"], rows)
 
 
 def repair_table():

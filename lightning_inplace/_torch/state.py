@@ -18,6 +18,7 @@ without_function_modes = _C.DisableTorchFunction
 without_dispatch_modes = _C._DisableTorchDispatch
 
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+has_function_modes: Callable[[], int] = _C._len_torch_function_stack
 any_autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
@@ -46,11 +47,14 @@ def is_tracing() -> bool:
 
 def place_mode(mode: TorchFunctionMode, on: bool) -> bool:
     """Puts the mode on this thread's stack, beneath the user's modes, or takes it off. Returns whether it was on."""
-    if not _C._len_torch_function_stack():
-        if on:
+    depth = _C._len_torch_function_stack()
+    if depth == 0 or (depth == 1 and _C._get_function_stack_at(0) is mode):  # nearly always
+        if on and depth == 0:
             _C._push_on_torch_function_stack(mode)
-        return False
-    others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+        elif depth == 1 and not on:
+            _C._pop_torch_function_stack()
+        return bool(depth)
+    others = [_C._pop_torch_function_stack() for _ in range(depth)][::-1]
     was_on = mode in others
     others = [each for each in others if each is not mode]  # Ctrl-C can leave it on twice
     if on:

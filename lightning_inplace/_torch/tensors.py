@@ -47,7 +47,8 @@ def tensors_in(value: object, depth: int = _DEEPEST_NESTING) -> list[Tensor]:
 
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or else the tensor itself."""
-    return tensor if tensor._base is None else tensor._base
+    base = tensor._base
+    return tensor if base is None else base
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -90,7 +91,11 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return () if tensor.is_nested else tensor.shape
+    """A nested tensor has none. To ask a plain one for it is quicker than to ask whether it is nested."""
+    try:
+        return tensor.shape if type(tensor) in PLAIN_TYPES or not tensor.is_nested else ()
+    except RuntimeError:
+        return ()
 
 
 def geometry_of(tensor: Tensor) -> Geometry:
@@ -121,6 +126,8 @@ def storage_bytes(tensor: Tensor) -> int:
 
 def extent(tensor: Tensor) -> int:
     """How many elements of its storage lie before the end of a dense tensor."""
+    if tensor.is_contiguous():
+        return int(tensor.storage_offset()) + count if (count := tensor.numel()) else 0
     span = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return int(tensor.storage_offset()) + span + 1 if tensor.numel() else 0
 

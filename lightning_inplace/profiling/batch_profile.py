@@ -4,6 +4,7 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -42,6 +43,16 @@ class _Tally:
     kept: dict[object, int] = field(default_factory=dict)
 
 
+@dataclass
+class _Pattern:
+    """A recorded call with grad off. Its repeats are only timed as a whole, and are taken to divide as it did."""
+
+    first_switch: int
+    end_switch: int = 0
+    outputs: list[tuple[Path, int]] = field(default_factory=list)  # the output bytes of each call inside it
+    repeats: list[int] = field(default_factory=list)  # the switch at which each began
+
+
 class BatchProfile(Observer):
     """Attributes one batch's time and memory to modules.
 
@@ -63,13 +74,18 @@ class BatchProfile(Observer):
         self._marks_left = _MOST_MARKED_NODES
         self._stopped = False
         self._switches: list[tuple[Any, Path, bool]] = []
+        self._patterns: dict[Call, _Pattern] = {}
+        self._recording: tuple[Call, _Pattern] | None = None
         self._switch_to(self._root)
 
     def entering(self, call: Call, args: tuple[Any, ...]) -> None:
         if self._in_backward:  # checkpointing runs it again
             self._switch_to(self._paths.get(call.module.name, self._path))
             return
-        self._mark_last_output(call.path[:-1])
+        if self._last_output is not None:
+            self._mark_last_output(call.path[:-1])
+        if self._ledger.quiet_since and self._recording is None:
+            self._recording = call, _Pattern(len(self._switches))
         self._paths[call.module.name] = call.path
         self._open.append((self._ledger.serial + 1, self._clock.allocated()))
         self._switch_to(call.path)
@@ -78,28 +94,52 @@ class BatchProfile(Observer):
         if self._in_backward or not self._open:
             return
         self._switch_to(call.path[:-1])
-        self._mark_last_output(call.path)
+        if self._last_output is not None:
+            self._mark_last_output(call.path)
         first_serial, allocated = self._open.pop()
         tally = self._tallies[call.path]
         tally.calls += 1
         if allocated is not None:
             tally.allocated_bytes = (tally.allocated_bytes or 0) + (self._clock.allocated() or 0) - allocated
-        outputs = {self._storage_of_output(tensor, args): tensor for tensor in tensors_in(result)}
-        for storage, tensor in outputs.items():
-            if self._unseen_births.get(storage, storage.born) >= first_serial:
-                tally.output_bytes += storage_bytes(tensor)
+        output_bytes, counted = 0, []
+        for tensor in tensors_in(result):
+            storage = self._storage_of_output(tensor, args)
+            if storage not in counted and self._unseen_births.get(storage, storage.born) >= first_serial:
+                counted.append(storage)
+                output_bytes += _bytes_of(storage, tensor)
+        tally.output_bytes += output_bytes
+        if self._recording is not None:
+            self._add_to_pattern(call, output_bytes, *self._recording)
+
+    def repeating(self, call: Call) -> None:
+        if self._last_output is not None:
+            self._mark_last_output(call.path[:-1])
+        first = len(self._switches)
+        self._switch_to(call.path)
+        if call in self._patterns and len(self._switches) > first:
+            self._patterns[call].repeats.append(first)
+
+    def repeated(self, call: Call) -> None:
+        self._switch_to(call.path[:-1])
 
     def finished(self, operation: Operation, result: object) -> None:
-        if type(result) is not Tensor:
-            if operation.op.name == "register_hook" and operation.tensors[0].grad_fn is not None:
+        place, name = operation.place, operation.op.name
+        if self._in_backward or place.end_node == place.first_node:
+            if name == "register_hook" and operation.tensors[0].grad_fn is not None:
                 self._precede_tensor_hook(operation.tensors[0], operation.call.path)
+            return
+        is_custom = name.endswith(".apply")
+        if operation.saves and not is_custom:  # to read those saves will show that backward has come to it
+            self._last_output = None
+            return
+        if type(result) is not Tensor:
             result = next((tensor for tensor in tensors_in(result, depth=1) if tensor.requires_grad), None)
-        if result is not None and result.requires_grad and not self._in_backward and has_history(result):
-            if operation.op.name.endswith(".apply") and isinstance(result.grad_fn, BackwardCFunction):
-                result.grad_fn.register_prehook(partial(self._reached, operation.call.path))
-            # An operation that hands back its argument unchanged has made no node.
-            elif operation.targets or operation.version_before(result) is None:
-                self._last_output = weakref.ref(result)
+        if result is None:
+            return
+        if not is_custom:
+            self._last_output = weakref.ref(result)
+        elif isinstance(node := node_of(result), BackwardCFunction):
+            node.register_prehook(partial(self._reached, operation.call.path))
 
     def saved(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
         if save.in_backward and operation.op.name != "backward":
@@ -115,8 +155,10 @@ class BatchProfile(Observer):
 
     def unpacked(self, save: Save) -> None:
         if self._in_backward:
-            path = save.place.call.path
-            self._reached(self._paths.get(save.place.module, path) if save.in_backward else path, None)
+            call = save.place.call_site.call
+            path = self._paths.get(call.module.name, call.path) if save.in_backward else call.path
+            if path != self._path:
+                self._switch_to(path)
 
     def backward_started(self, call: Call) -> None:
         self._mark_last_output(self._path)
@@ -133,9 +175,13 @@ class BatchProfile(Observer):
         self._stopped = True
         switches, self._switches = self._switches, []
         times = self._clock.milliseconds([stamp for stamp, _, _ in switches])
+        durations = [max(ended - began, 0.0) for began, ended in pairwise(times)]
         spent: defaultdict[Path, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for (_, path, backward), began, ended in zip(switches, times, times[1:], strict=False):
-            spent[path][1 if backward else 0] += max(ended - began, 0.0)
+        for (_, path, backward), duration in zip(switches, durations, strict=False):
+            spent[path][1 if backward else 0] += duration
+        for pattern in self._patterns.values():
+            if pattern.repeats and durations:
+                self._share_out(pattern, [path for _, path, _ in switches], durations, spent)
 
         layers: dict[str | None, Layer] = {}
         kept: defaultdict[str | None, dict[object, int]] = defaultdict(dict)
@@ -161,6 +207,26 @@ class BatchProfile(Observer):
             layer.saved_bytes, layer.own_saved_bytes = sum(kept[name].values()), sum(own_kept[name].values())
         in_call_order = dict.fromkeys((*self._root, *self._paths))
         return {name: layers[name] for name in in_call_order if name in layers}, layers[None]
+
+    def _add_to_pattern(self, call: Call, output_bytes: int, outermost: Call, pattern: _Pattern) -> None:
+        pattern.outputs.append((call.path, output_bytes))
+        if call is outermost:
+            pattern.end_switch, self._recording = len(self._switches) - 1, None
+            pattern.repeats = self._patterns[call].repeats if call in self._patterns else []
+            self._patterns[call] = pattern
+
+    def _share_out(
+        self, pattern: _Pattern, paths: list[Path], durations: list[float], spent: dict[Path, list[float]]
+    ) -> None:
+        for path, output_bytes in pattern.outputs:
+            self._tallies[path].calls += len(pattern.repeats)
+            self._tallies[path].output_bytes += len(pattern.repeats) * output_bytes
+        recorded = range(pattern.first_switch, pattern.end_switch)
+        whole, repeated = sum(durations[each] for each in recorded), sum(durations[each] for each in pattern.repeats)
+        for switch in recorded if whole else ():
+            share = repeated * durations[switch] / whole
+            spent[paths[switch]][0] += share
+            spent[paths[pattern.first_switch]][0] -= share
 
     def _switch_to(self, path: Path) -> None:
         self._path = path
@@ -199,7 +265,12 @@ class BatchProfile(Observer):
             return
         # The key must not be an address, which a later storage could reuse.
         if storage.born >= self._first_serial or storage in self._unseen_births:
-            sizes[storage] = storage_bytes(tensor)
+            sizes[storage] = _bytes_of(storage, tensor)
         else:
             viewed = viewed_bytes(tensor)
             sizes[storage, tensor.storage_offset() if is_dense(tensor) else 0, viewed] = viewed
+
+
+def _bytes_of(storage: Storage, tensor: Tensor) -> int:
+    untyped = storage()
+    return storage_bytes(tensor) if untyped is None or untyped is tensor else int(untyped.nbytes())

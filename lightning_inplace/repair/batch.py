@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy
@@ -80,8 +81,8 @@ class BatchCopy:
 
     def copy_up_to(self, most_bytes: float) -> None:
         """Copies the smallest tensors first."""
-        for kept in sorted(self._kept, key=lambda kept: viewed_bytes(kept.tensor)):
-            most_bytes -= viewed_bytes(kept.tensor)
+        for nbytes, kept in sorted(((viewed_bytes(kept.tensor), kept) for kept in self._kept), key=itemgetter(0)):
+            most_bytes -= nbytes
             if most_bytes >= 0:
                 kept.copy()
 

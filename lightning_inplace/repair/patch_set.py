@@ -36,9 +36,11 @@ class PatchSet:
         self.in_force: dict[Rule, int] = {}  # those that no switched flag stands in for
         self._by_write_op: dict[str, list[Rule]] = {}
         self.copied_at_once: list[Rule] = []
+        self._scopes: set[str] = set()
+        self._actions: set[str] = set()
 
     def has(self, action: Action) -> bool:
-        return any(rule.action == action for rule in self.in_force)
+        return action.value in self._actions
 
     def add(self, rule: Rule, extra_bytes: int = 0) -> None:
         self.rules.pop(rule, None)  # an equal rule may differ in the fields that are not compared
@@ -78,8 +80,7 @@ class PatchSet:
 
     def scopes(self) -> set[str]:
         """The modules whose own code must be intercepted to hold the patches."""
-        held = (rule for rules in self._by_write_op.values() for rule in rules)
-        return {spot.module for rule in held for spot in (rule.write, rule.save) if spot}
+        return self._scopes
 
     def patches(self, leaving_out: Container[Rule] = ()) -> list[Patch]:
         patches: dict[object, Patch] = {}
@@ -97,7 +98,9 @@ class PatchSet:
         for rule in self.in_force:
             if rule.action in _INTERCEPTED:
                 by_write_op.setdefault(rule.write.op, []).append(rule)
-        self._by_write_op = by_write_op
+        self._by_write_op, self._actions = by_write_op, {rule.action for rule in self.in_force}
+        held = (rule for rules in by_write_op.values() for rule in rules)
+        self._scopes = {spot.module for rule in held for spot in (rule.write, rule.save) if spot}
         self.copied_at_once = [rule for rule in self.in_force if rule.slot is not None]
 
     def _set_flag(self, rule: Rule, inplace: bool) -> None:

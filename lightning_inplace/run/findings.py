@@ -150,6 +150,8 @@ class Findings:
 
     def warn(self) -> None:
         """Apart from `settle`, since the user may have made warnings raise."""
+        if not (self._unwarned or self._warnings):
+            return
         conflicts, texts, self._unwarned, self._warnings = self._unwarned, self._warnings, [], []
         self._reporting.warn_of(conflicts)
         for text, file, line in texts:

@@ -84,9 +84,10 @@ class Instruments:
         records = self._records
         records.is_from_watch = False
         records.uses.begin_batch()
-        own = [QuietCalls(self._ledger), records.uses, records.node_log, records.tracer]
+        quiet_calls = QuietCalls(self._ledger)
+        own = [quiet_calls, records.uses, records.node_log, records.tracer]
         self._observers.replace([*own, *([records.lost_writes] if self._options.check_silent else []), *observers])
-        self._cover(frame, self._coverage(self._full, None, None))
+        self._cover(frame, self._coverage(self._full, None, None, quiet_calls))
 
     def hold_patches(self, frame: FrameType | None) -> None:
         """Intercepts what is patched, and has the watch see the rest if it is on."""
@@ -125,13 +126,16 @@ class Instruments:
     def _may_trace(self) -> bool:
         return len(self._records.watch_tracer.trace.runs) < _MOST_RUNS_TRACED_BY_THE_WATCH
 
-    def _coverage(self, recorder: Recorder, watch: Watch | None, scopes: set[str] | None) -> Coverage:
+    def _coverage(
+        self, recorder: Recorder, watch: Watch | None, scopes: set[str] | None, quiet_calls: QuietCalls | None = None
+    ) -> Coverage:
         patched = self._patches.scopes()
         return Coverage(
             recorder,
             watch,
             scopes,
             classes={self._names.class_of(scope) for scope in patched} - {None},
+            quiet_calls=quiet_calls,
             has_patches=bool(patched),
             holds_compiled_saves=any(rule.save_is_compiled for rule in self._patches.in_force),
         )

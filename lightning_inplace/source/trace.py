@@ -266,14 +266,10 @@ class Tracer(Observer):
 def _forward_of(module: Module) -> CodeType | None:
     """The code of the module's `forward`, unless something wraps it."""
     if "forward" not in vars(module):
-        return _forward_of_class(type(module))
+        return _code_of(type(module).forward)
     if is_compiled(module):  # it only passes the call on, and the module inside is seen
         return type(module).__init__.__code__
     return _code_of(vars(module)["forward"])
-
-
-def _forward_of_class(cls: type) -> CodeType | None:
-    return _code_of(next((vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)), None))
 
 
 def _code_of(function: object) -> CodeType | None:

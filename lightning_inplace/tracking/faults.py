@@ -110,7 +110,8 @@ def refused_fault(ledger: Ledger, operation: Operation, message: str) -> Fault:
         known = (write for each in storages if each for write in (each.last_write, *steps.get(each, ())) if write)
         writes = sorted(known, key=lambda write: write.serial)[-1:]
     else:
-        writes = [describe_write(operation, tensor) for tensor in (operation.targets or operation.tensors)[:1]]
+        targets = (operation.targets or operation.tensors)[:1]
+        writes = [describe_write(operation.place, operation.op, operation.kwargs, tensor) for tensor in targets]
     fault = Fault(None, writes, operation.place, refusal=message, obstacle=operation.obstacle)
     for target in (operation.targets or operation.tensors)[:1]:
         fault.origin, fault.to_parameter = ledger.storage_of(target).origin, is_parameter(target)

@@ -34,6 +34,7 @@ from lightning_inplace.tracking.operations import (
     has_writing_keyword,
 )
 from lightning_inplace.tracking.places import BACKWARD_SCOPE, Call, CallSite, CallSites, ModuleInfo
+from lightning_inplace.tracking.quiet_calls import QuietCalls
 from lightning_inplace.tracking.reach import BackwardPass
 from lightning_inplace.tracking.recorder import Recorder
 from lightning_inplace.tracking.threads import AnyRecorder, Args, EngineThreads, Kwargs, ThreadState
@@ -70,6 +71,7 @@ class Coverage:
     classes: Container[type | None] = ()
     has_patches: bool = False
     holds_compiled_saves: bool = False
+    quiet_calls: QuietCalls | None = None
 
     def recorder_of(self, call: Call) -> AnyRecorder | None:
         if self.scopes is None or call.scope in self.scopes:
@@ -150,6 +152,14 @@ class Interception(TorchFunctionMode):
 
     def call_module(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         call = self._begin_call(state, args, sys._getframe(_WRAPPER + 1))
+        quiet_calls = self.coverage.quiet_calls
+        if (
+            quiet_calls
+            and call
+            and not (is_grad_enabled() or state.passes)
+            and quiet_calls.is_mere_repeat(call, args[0])
+        ):
+            return self._repeat(state, call, quiet_calls, original, args, kwargs)
         parent, anchor, observers, watch = state.call, state.anchor, self._observers, self.coverage.watch
         result, has_begun_tracing = None, False
         state.module_depth += 1
@@ -267,6 +277,23 @@ class Interception(TorchFunctionMode):
             if not outer_passes:
                 observers.announce(observers.backward_ended, caller, completed)
                 self._milestones.backward_ended(backward, completed)
+
+    def _repeat(
+        self, state: ThreadState, call: Call, quiet: QuietCalls, original: AnyFunction, args: Args, kwargs: Kwargs
+    ) -> Any:
+        """Runs the module as if nothing were tracked."""
+        observers, result = self._observers, None
+        try:
+            self.place_mode(False)
+            self.is_active = False
+            observers.tell(observers.repeating, call)
+            result = original(*args, **kwargs)
+            return result
+        finally:
+            observers.tell(observers.repeated, call)
+            observers.announce((quiet.note_result,), args[1:], result)
+            self.is_active = True
+            self.place_mode(state.recorder is not None)
 
     def _engine_state(self) -> ThreadState | None:
         threads: EngineThreads | None = handed_value()

@@ -1,7 +1,7 @@
 """The history of every storage in sight. It keeps no storage alive."""
 
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from lightning_inplace._torch.tensors import (
     tensors_in,
     version_of,
 )
-from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.operations import Op, Operation
 from lightning_inplace.tracking.places import CallSite, Place
 from lightning_inplace.tracking.records import LiveSaves, Owner, Save, Storage, Write
 
@@ -126,7 +126,7 @@ class Ledger:
         return save
 
     def add_write(self, operation: Operation, tensor: Tensor, storage: Storage, counted: bool) -> Write:
-        write = describe_write(operation, tensor)
+        write = describe_write(operation.place, operation.op, operation.kwargs, tensor)
         write.serial, write.version, write.counted = self.serial, version_of(tensor), counted
         storage.last_write = write
         is_saved = bool(storage.saves)
@@ -144,6 +144,14 @@ class Ledger:
                 if (write.serial, write.version) > (save.serial, save.version):
                     save.first_write = write
         return write
+
+    def add_unsaved_write(self, place: Place, op: Op, kwargs: dict[str, Any], tensor: Tensor) -> None:
+        """The watch's record of a counted write to a storage with no recorded saves."""
+        storage, write = self.storage_of(tensor), describe_write(place, op, kwargs, tensor)
+        write.serial, write.version, storage.last_write = place.serial, version_of(tensor), write
+        if storage.writes is None:
+            storage.writes = {}
+        storage.writes[place.call_site.key] = write
 
     def add_data_alias(self, storage: Storage, alias: Tensor) -> None:
         storage.data_aliases = (*(each for each in storage.data_aliases if each() is not None), weakref.ref(alias))
@@ -170,7 +178,7 @@ class Ledger:
             weights = [] if (optimizer := reference()) is None else weights_of(optimizer)
             for place, versions in steps.values():
                 for weight, version in zip(weights, versions, strict=False):
-                    write = Write(place, place.serial, version, to_leaf=True, outside_graph=True, on_cpu=weight.is_cpu)
+                    write = Write(place, place.serial, version, to_leaf=True, on_cpu=weight.is_cpu)
                     found.setdefault(self.storage_of(weight), []).append(write)
         return {storage: sorted(writes, key=lambda write: write.serial) for storage, writes in found.items()}
 
@@ -198,15 +206,10 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def describe_write(operation: Operation, tensor: Tensor) -> Write:
-    base = base_of(tensor)
-    return Write(
-        operation.place,
-        shape_only=operation.op.shape_only,
-        by_argument=bool(operation.kwargs.get("inplace")),
-        by_module_flag=operation.call.flagged_input == id(tensor),
-        by_out=operation.kwargs.get("out") is not None,
-        to_leaf=base.is_leaf and base.requires_grad,
-        outside_graph=tensor.requires_grad and not torch.is_grad_enabled(),
-        on_cpu=tensor.is_cpu,
-    )
+def describe_write(place: Place, op: Op, kwargs: dict[str, Any], tensor: Tensor) -> Write:
+    base, write = base_of(tensor), Write(place, shape_only=op.shape_only, on_cpu=tensor.is_cpu)
+    write.by_module_flag = place.call_site.call.flagged_input == id(tensor)
+    if kwargs:
+        write.by_argument, write.by_out = bool(kwargs.get("inplace")), kwargs.get("out") is not None
+    write.to_leaf = base.requires_grad and base.is_leaf
+    return write

@@ -31,6 +31,12 @@ class Observer:
     def leaving(self, call: Call, args: tuple[Any, ...], result: object) -> None:
         """That module has returned, or has raised, and then `result` is None."""
 
+    def repeating(self, call: Call) -> None:
+        """In place of `entering`: a module is about to run as it did before, and nothing inside it will be seen."""
+
+    def repeated(self, call: Call) -> None:
+        """That module has returned or raised."""
+
     def starting(self, operation: Operation) -> None:
         """An operation is about to run."""
 
@@ -73,6 +79,8 @@ class Observers:
 
     entering: Event = ()
     leaving: Event = ()
+    repeating: Event = ()
+    repeated: Event = ()
     starting: Event = ()
     writing: Event = ()
     saved: Event = ()

@@ -12,6 +12,7 @@ from lightning_inplace._torch.state import next_node_number
 from lightning_inplace._torch.tensors import PLAIN_TYPES, SCALAR_TYPES, may_write_arguments, tensors_in, version_of
 from lightning_inplace.tracking.places import CallSite, Place
 from lightning_inplace.tracking.records import Save, Storage
+from lightning_inplace.tracking.transparency import NATIVE_TYPES
 
 _METADATA = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__len__"}
 _METADATA_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "is_sparse", "is_nested")
@@ -41,6 +42,7 @@ class Op:
     exports: bool = False  # hands the memory to code whose writes are not seen
     may_write: bool = False  # to any argument
     opaque: bool = False  # runs code that is not seen, and that may save even under no_grad
+    is_native: bool = False  # it is written in C++, so whether it writes does not depend on the data
 
     def __post_init__(self) -> None:
         self.may_save = self.name not in _NEVER_SAVE
@@ -86,9 +88,10 @@ def describe(function: Callable[..., Any]) -> Op | None:
     if name in _BACKWARD or name in _NO_VALUES_WRITTEN:
         return None
     if name in ORIGINS:
-        return Op(name)
+        return Op(name, is_native=type(function) in NATIVE_TYPES)
     writes = bool(_AUGMENTED.fullmatch(name)) or (name.endswith("_") and not name.endswith("__"))
-    return Op(name, writes, name in _SHAPE_ONLY, name in _EXPORTS, may_write_arguments(function))
+    may_write, is_native = may_write_arguments(function), type(function) in NATIVE_TYPES
+    return Op(name, writes, name in _SHAPE_ONLY, name in _EXPORTS, may_write, is_native=is_native)
 
 
 @lru_cache(maxsize=1024)
@@ -101,6 +104,7 @@ class Operation:
 
     targets: Sequence[Tensor] = ()  # what it is expected to write to
     statistics: Sequence[Tensor] = ()
+    versions: list[int] | None = None  # those of `tensors` before the call, unless it is known not to write
     backed_up: tuple[Save, ...] = ()  # the saves that were copied in case this call writes to them
     obstacle = ""  # why it was not run again after PyTorch refused it
 
@@ -126,13 +130,14 @@ class Operation:
             elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
                 tensors += [item for item in value if isinstance(item, Tensor)]
         self.tensors = tensors
-        self.versions = self.read_versions()
         self.storages: list[Storage] = []  # those of `tensors`, which the ledger fills in
         self.outputs: list[Storage] = []  # the same for the result
         if op.writes or (kwargs and has_writing_keyword(kwargs)):
             self.targets = self._predicted_targets()
         if op.normalises:
             self.statistics = self._updated_statistics()
+        if self.targets or self.statistics or site.may_write_unannounced:
+            self.versions = self.read_versions()
 
     def read_versions(self) -> list[int]:
         try:
@@ -140,11 +145,14 @@ class Operation:
         except RuntimeError:  # inference tensors have none
             return [0 if tensor.is_inference() else version_of(tensor) for tensor in self.tensors]
 
+    def has_written(self) -> bool:
+        return self.versions is not None and self.read_versions() != self.versions
+
     def version_before(self, tensor: Tensor) -> int | None:
         """None unless the tensor is an argument."""
         for index, argument in enumerate(self.tensors):
             if argument is tensor:
-                return self.versions[index]
+                return version_of(tensor) if self.versions is None else self.versions[index]
         return None
 
     def replace_argument(self, old: Tensor, new: Tensor) -> None:

@@ -64,6 +64,7 @@ class CallSite:
     """One way in which an operation is reached. A loop meets the same ones in every step, so they are made once."""
 
     is_new = True  # the watch has not met it yet
+    may_write_unannounced = True  # until one of torch's native functions has run here, and has written nothing
 
     def __init__(self, call: Call, instructions: list[Instruction], op: str, stand_in: StandIn = call_directly) -> None:
         self.call = call

@@ -1,26 +1,48 @@
-"""Spares the operations of a roll-out or an evaluation their records."""
+"""Spares a roll-out or an evaluation its records."""
 
 from typing import Any
 
 from torch import is_grad_enabled
+from torch.nn import Module
 
 from lightning_inplace._torch.tensors import tensors_in
+from lightning_inplace.tracking.inert import is_inert
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.places import Call
+
+# The first call may be slow with setting up, so it is the second that shows how the time divides among the layers.
+_CALLS_RECORDED = 2
 
 
 class QuietCalls(Observer):
     """Tells the ledger of each module call that begins with grad off and nothing saved. It must be the first observer.
 
     In such a call only the writes are recorded. So the ledger takes any new storage that it meets there to have been
-    made by the call.
+    made by the call. One of these serves one batch.
     """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._outer: list[int] = []
         self._in_backward = False
+        self._counts: dict[Call, int] = {}  # how often each outermost quiet call has been recorded
+        self._are_inert: dict[Call, bool] = {}
+
+    def is_mere_repeat(self, call: Call, module: Module) -> bool:
+        """True for a call with grad off that has been recorded before, and in which nothing can go wrong."""
+        if self._counts.get(call, 0) < _CALLS_RECORDED or self._ledger.quiet_since or self._ledger.has_live_saves():
+            return False
+        if call not in self._are_inert:
+            self._are_inert[call] = is_inert(module)
+        return self._are_inert[call]
+
+    def note_result(self, args: tuple[Any, ...], result: object) -> None:
+        """For a repeat. What it returns is this step's, unless it is an argument handed back."""
+        self._meet(args)
+        self._ledger.quiet_since = self._ledger.next_serial()
+        self._meet(result)
+        self._ledger.quiet_since = 0
 
     def entering(self, call: Call, args: tuple[Any, ...]) -> None:
         ledger = self._ledger
@@ -29,6 +51,8 @@ class QuietCalls(Observer):
             is_quiet = not (is_grad_enabled() or ledger.has_live_saves())
             if is_quiet:
                 self._meet(args)
+                if not ledger.quiet_since:
+                    self._counts[call] = self._counts.get(call, 0) + 1
             # The call's serial number is the next, for the observers that come after this one too.
             ledger.quiet_since = ledger.serial + 1 if is_quiet else 0
 

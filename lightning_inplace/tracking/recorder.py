@@ -184,7 +184,7 @@ class Recorder:
             return False
         if not (is_grad_enabled() or op.opaque):
             return False
-        if self._is_light and not (hooked if op is BACKWARD else _hides_its_saves(operation)):
+        if self._is_light and not (hooked if op is BACKWARD else _is_beyond_the_graph(operation)):
             return False
         if self._is_light and (top := top_hooks()) is not None and type(top[0]) is not PackHook:
             return False  # PyTorch checks nothing under the user's hooks, so there will be no error to explain
@@ -201,7 +201,7 @@ class Recorder:
         except RuntimeError as error:
             is_allowed = False
             with without_function_modes(), self._gaps.guarding("decide on a repair"):
-                if refusal_kind(str(error)) and operation.read_versions() == operation.versions:
+                if refusal_kind(str(error)) and not operation.has_written():
                     is_allowed = retry(refused_fault(self._ledger, operation, str(error)))
             if not is_allowed:
                 raise
@@ -265,12 +265,13 @@ class Recorder:
                     self._hooks.adopt(operation, node)
             self._ledger.add_outputs(operation, result)
             operation.place.end_node = next_node_number()
-            if (
-                before and (operation.targets or operation.statistics)
-            ) or operation.read_versions() != operation.versions:
+            if (before and (operation.targets or operation.statistics)) or operation.has_written():
                 self._record_writes(operation, before or {})
-            elif operation.op.marks_storage and operation.tensors:
-                self._mark_storage(operation, result)
+            else:
+                if operation.versions is not None and operation.op.is_native and operation.op.only_computes:
+                    operation.place.call_site.may_write_unannounced = False
+                if operation.op.marks_storage and operation.tensors:
+                    self._mark_storage(operation, result)
             if operation.backed_up:
                 for save in self._intervention.after_write(operation):
                     self._hooks.take_over(save)
@@ -289,7 +290,7 @@ class Recorder:
                 self._hooks.adopt(operation, node)
 
     def _record_writes(self, operation: Operation, predicted: dict[int, _BeforeWrite]) -> None:
-        changes = zip(operation.tensors, operation.versions, operation.read_versions(), strict=True)
+        changes = zip(operation.tensors, operation.versions or (), operation.read_versions(), strict=True)
         written: set[Storage] = set()
         for tensor, old, new in sorted(changes, key=lambda change: id(change[0]) not in predicted):
             is_predicted = id(tensor) in predicted
@@ -328,16 +329,14 @@ class Recorder:
                 take_checksums(storage, check_silent=True)
 
 
-def _hides_its_saves(operation: Operation) -> bool:
-    """Whether the graph could not tell later what this operation saved.
+def hides_saves(op: Op, target: Tensor) -> bool:
+    """A write to a view puts its node inside another, which does not show what it has saved."""
+    return op.name == "__setitem__" or base_of(target) is not target
 
-    A write to a view puts its node inside another that shows nothing. And the engine's threads number their nodes
-    apart, so a node that was made in backward cannot be traced to its line.
-    """
-    if operation.in_backward:
-        return True
-    targets = operation.targets
-    return bool(targets) and (operation.op.name == "__setitem__" or any(base_of(each) is not each for each in targets))
+
+def _is_beyond_the_graph(operation: Operation) -> bool:
+    """The engine's threads number their nodes apart, so one that was made in backward cannot be traced to its line."""
+    return operation.in_backward or any(hides_saves(operation.op, target) for target in operation.targets)
 
 
 @contextmanager

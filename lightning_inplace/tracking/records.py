@@ -183,7 +183,6 @@ class Write:
     by_module_flag: bool = False
     by_out: bool = False
     to_leaf: bool = False
-    outside_graph: bool = False  # under no_grad, to a tensor that requires grad
     on_cpu: bool = True
 
 

@@ -73,8 +73,7 @@ class SaveHooks:
             with without_function_modes():
                 save = self._ledger.add_save(operation, tensor)
                 if users_hooks is None:
-                    save.tensor = _reference_to(tensor, operation)
-                    save.had_history = save.tensor is tensor and has_history(tensor)
+                    _hold(save, tensor, operation)
                     self._announce(operation, save, tensor, tensor)
                     self._observers.overhead += perf_counter() - began
                     return save
@@ -154,8 +153,8 @@ class SaveHooks:
     def _note_read(self, save: Save) -> None:
         save.first_read = save.first_read or self._ledger.serial
         save.place.read_by = self._ledger.backward_place
-        if self._observers.unpacked:
-            self._observers.tell(self._observers.unpacked, save)
+        if unpacked := self._observers.unpacked:
+            self._observers.tell(unpacked, save)
 
     def _read_overwritten(self, save: Save) -> Tensor:
         """This is the very point at which PyTorch would raise."""
@@ -207,13 +206,14 @@ def _running_pass() -> BackwardPass | None:
     return None if threads is None else threads.passes[-1]
 
 
-def _reference_to(tensor: Tensor, operation: Operation) -> Tensor:
-    """What to hold for a saved tensor, so that it behaves as it would in autograd's own hands."""
-    # Autograd holds an input or a leaf itself, and so sees a later `.data = ...`.
-    if operation.version_before(tensor) == version_of(tensor) or not has_history(tensor):
-        return tensor
+def _hold(save: Save, tensor: Tensor, operation: Operation) -> None:
+    """Holds a saved tensor so that it behaves as it would in autograd's own hands."""
+    had_history = has_history(tensor)
     # An output holds its node, so holding it from that node would make a cycle. An alias shares its version counter.
-    return tensor.detach()
+    if had_history and (save.storage.born == operation.serial or operation.version_before(tensor) != save.version):
+        save.tensor = tensor.detach()
+    else:  # autograd holds an input or a leaf itself, and so sees a later `.data = ...`
+        save.tensor, save.had_history = tensor, had_history
 
 
 def _failed_check(save: Save) -> str:

@@ -3,24 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
 from lightning_inplace._torch.graph import node_number
-from lightning_inplace._torch.state import next_node_number, top_hooks, without_function_modes
+from lightning_inplace._torch.state import has_function_modes, next_node_number, top_hooks, without_function_modes
+from lightning_inplace._torch.tensors import version_of
 from lightning_inplace.tracking.journal import Journal
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Observer, Observers
 from lightning_inplace.tracking.operations import BACKWARD, Op, Operation, has_writing_keyword
-from lightning_inplace.tracking.places import CallSite, CallSites
-from lightning_inplace.tracking.recorder import Recorder
+from lightning_inplace.tracking.places import CallSite, CallSites, Place
+from lightning_inplace.tracking.recorder import Recorder, hides_saves
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
 
 
 class Watch:
     """Notes each operation's call site and node numbers, and leaves PyTorch its own saves and its own check.
 
-    Writes go to `recorder`, whose level is light. So does all that runs the first time a call site is met, and then
-    `tracer` observes it, for as long as `may_trace` allows. That is the evidence from which an edit is proved.
+    Any write but the plainest goes to `recorder`, whose level is light. So does all that runs the first time a call
+    site is met, and then `tracer` observes it, while `may_trace` allows. That is the evidence for an edit.
     """
 
     def __init__(
@@ -45,12 +46,13 @@ class Watch:
     def run(
         self, state: ThreadState, op: Op, site: CallSite, function: Any, args: Args, kwargs: Kwargs, hooked: bool = True
     ) -> Any:
-        if not op.only_computes or site.is_new or self._is_tracing or (kwargs and has_writing_keyword(kwargs)):
+        target, version = None, 0
+        if self._is_tracing or (site.is_new and is_grad_enabled()) or (state.passes and top_hooks() is None):
             return self._record(state, op, site, function, args, kwargs, hooked)
-        if state.passes:
-            if is_grad_enabled() and top_hooks() is None:
+        if not op.only_computes or (kwargs and has_writing_keyword(kwargs)):
+            if (target := self._plain_target(op, args, kwargs)) is None:
                 return self._record(state, op, site, function, args, kwargs, hooked)
-            return site.stand_in(function, args, kwargs)
+            version = version_of(target)
         first_node = next_node_number()
         try:
             result = site.stand_in(function, args, kwargs)
@@ -61,8 +63,11 @@ class Watch:
             if explained is None:
                 raise
             raise explained from None
-        if (end_node := next_node_number()) > first_node:
-            self._journal.add(site, self._ledger.next_serial(), first_node, end_node)
+        end_node, serial = next_node_number(), self._ledger.next_serial()
+        if end_node > first_node and not state.passes:
+            self._journal.add(site, serial, first_node, end_node)
+        if target is not None and version_of(target) != version:
+            self._ledger.add_unsaved_write(Place(site, serial, first_node, end_node), op, kwargs, target)
         return result
 
     def expect(self, state: ThreadState, node: Any, op: Op, site: CallSite) -> None:
@@ -87,6 +92,20 @@ class Watch:
     def end_tracing(self) -> None:
         self._is_tracing = False
         self._observers.replace([self._journal])
+
+    def _plain_target(self, op: Op, args: Args, kwargs: Kwargs) -> Tensor | None:
+        """The one tensor that a write goes to, if nothing about it needs the recorder.
+
+        Our own questions about it must not reach another function mode, so there must be none.
+        """
+        is_plain = (op.writes and not op.may_write and op.name != "data=") or kwargs.get("inplace")
+        if not (is_plain and args and type(args[0]) is Tensor) or has_function_modes():
+            return None
+        target = args[0]
+        if target.is_inference() or (is_grad_enabled() and hides_saves(op, target)):
+            return None
+        storage = self._ledger.storage_of(target)
+        return None if storage.saves or storage.data_aliases else target
 
     def _record(
         self, state: ThreadState, op: Op, site: CallSite, function: Any, args: Args, kwargs: Kwargs, hooked: bool
