@@ -139,7 +139,7 @@ def _moves_in(scope: ast.AST) -> Iterator[tuple[str, set[str]]]:
                 items, sources = _leaves(target), source.args if is_zip else [source]  # type: ignore[attr-defined]
                 pairs += zip(items, sources, strict=False) if len(items) == len(sources) else []
     for target, value in pairs:
-        sources = {
-            key_of(leaf) for leaf in _leaves(value) if isinstance(leaf, (ast.Name, ast.Attribute, ast.Subscript))
-        }
+        branches = [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
+        leaves = (leaf for branch in branches for leaf in _leaves(branch))
+        sources = {key_of(leaf) for leaf in leaves if isinstance(leaf, (ast.Name, ast.Attribute, ast.Subscript))}
         yield from ((key_of(leaf), sources) for leaf in _leaves(target))

@@ -17,7 +17,7 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from lightning_inplace._torch.replacements import AnyFunction, begins_stock_step, function_class_of
+from lightning_inplace._torch.replacements import AnyFunction, function_class_of
 from lightning_inplace._torch.state import handed_to_engine, handed_value, in_func_transform, is_tracing, place_mode
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.ledger import Ledger
@@ -107,7 +107,7 @@ class Interception(TorchFunctionMode):
         self._thread = get_ident()
         self._recursion = RecursionRoom()
         self.state = ThreadState(root, anchor, coverage.recorder_of(root))
-        self.is_active = False
+        self.is_active = self._is_in_optimizer = False
         self.met_checkpoint = False
         self.met_compiled = False  # compiled code was called, if only to be run eagerly
         self.skipped_compiled = False  # it ran compiled, and so was not seen
@@ -197,26 +197,15 @@ class Interception(TorchFunctionMode):
         drops_gradients = args[1] if len(args) > 1 else kwargs.get("set_to_none", True)
         return self._under(state, None if drops_gradients else state.recorder, original, args, kwargs)
 
-    def enter_label(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        """A label for torch's profiler is all that shows where an optimizer's step begins.
+    def enter_optimizer(self) -> None:
+        """While no save is recorded, a step's writes can only matter as a whole, so the mode is lifted for them."""
+        if not (self.state.passes or self._ledger.has_live_saves()):
+            self._is_in_optimizer = self.place_mode(False)
 
-        While no save is recorded, the step's writes can only matter as a whole, so the mode is lifted for them.
-        """
-        is_seen = state.recorder is not None and not state.passes
-        if is_seen and begins_stock_step(args[0], sys._getframe(_WRAPPER + 1)) and not self._ledger.has_live_saves():
-            state.is_in_optimizer = True
-            self.place_mode(False)
-        return original(*args, **kwargs)
-
-    def exit_label(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        if args[1] is not None:  # a step that raises does not get as far as saying that it has ended
-            self.leave_optimizer(state)
-        return original(*args, **kwargs)
-
-    def leave_optimizer(self, state: ThreadState) -> None:
-        if state.is_in_optimizer:
-            state.is_in_optimizer = False
-            self.place_mode(state.recorder is not None)
+    def leave_optimizer(self) -> None:
+        if self._is_in_optimizer:
+            self._is_in_optimizer = False
+            self.place_mode(self.state.recorder is not None)
 
     def call_opaque(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs, op: Op) -> Any:
         self.met_checkpoint |= op is CHECKPOINT

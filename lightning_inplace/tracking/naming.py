@@ -37,6 +37,7 @@ class Names:
         self._by_name: dict[str, weakref.ref[Module]] = {}
         self._infos: dict[str, ModuleInfo] = {}
         self._roots: list[str] = []
+        self._devices: dict[torch.device, None] = {}
         self._searches_left = _MOST_SEARCHES
         self._model = None if model is None else unwrapped(model)
         if self._model is not None:
@@ -46,6 +47,7 @@ class Names:
         """Takes in modules that were added since, and with `label`, the storages that parameters have moved to."""
         self._roots = [name for name in self._roots if self.module(name) is not None]
         self._forget_the_dead()
+        self._devices = {} if label else self._devices
         for name, root in self.roots().items():
             self._add_tree(root, name, label)
 
@@ -92,7 +94,8 @@ class Names:
         return None if self.is_root(name) else name.rpartition(".")[0]
 
     def devices(self) -> list[torch.device]:
-        return list(dict.fromkeys(each.device for root in self.roots().values() for each in root.parameters()))
+        """Those of the parameters, when they were last labelled."""
+        return list(self._devices)
 
     def _lookup(self, module: Module) -> ModuleInfo | None:
         known = self._known.get(id(module))
@@ -141,3 +144,5 @@ class Names:
                 # `functional_call` puts computed tensors in the parameters' place for a while.
                 if tensor is not None and not (owner is Owner.PARAMETER and has_history(tensor)):
                     self._ledger.label(tensor, owner, f"{name}.{key}" if name else key)
+                    if owner is Owner.PARAMETER:
+                        self._devices[tensor.device] = None

@@ -96,11 +96,12 @@ class Observers:
         self.overhead = 0.0
 
     def replace(self, observers: Iterable[Observer]) -> None:
-        for name in _EVENTS:
-            vars(self).pop(name, None)
+        events: dict[str, Event] = dict.fromkeys(_EVENTS, ())
         for observer in observers:
             for name in _events_of(type(observer)):  # type: ignore[arg-type, unused-ignore]
-                setattr(self, name, (*getattr(self, name), getattr(observer, name)))
+                events[name] += (getattr(observer, name),)
+        for name, event in events.items():
+            setattr(self, name, event)
 
     def tell(self, event: Event, *details: object) -> None:
         """For callers that have already hidden their torch calls from function modes, and that count the time."""

@@ -23,6 +23,9 @@ class Owner(Enum):
     PARAMETER = "parameter"
 
 
+_OF_THE_STEP = Owner.STEP  # looking up a member of an enum is slow
+
+
 class LiveSaves(list["weakref.ref[Save]"]):
     """Weak references to saves, oldest first. Several of the engine's threads may add and read at once."""
 
@@ -49,25 +52,27 @@ class LiveSaves(list["weakref.ref[Save]"]):
 
 
 class Storage(weakref.ref[Any]):
-    """A weak reference to one of torch's storages, with its history.
+    """A weak reference to one of torch's storages, with its history."""
 
-    Defaults sit on the class, since most are never set.
-    """
-
+    __slots__ = (
+        "born", "data_aliases", "exposure", "is_output", "label", "last_write", "origin", "overwrite", "owner", "saves",
+        "writes",
+    )  # fmt: skip
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    born = 0  # the serial number of the operation that made it, or 0 if that was not seen
-    is_output = False
-    owner = Owner.STEP
-    label = ""
-    saves: LiveSaves | None = None
-    writes: "dict[object, Write] | None" = None  # the latest from each site, while a save may need it
-    last_write: "Write | None" = None
-    exposure: Place | None = None  # where it was handed to code that writes unseen, such as NumPy
-    origin: Place | None = None  # where it was last split into views, or made a leaf
-    data_aliases: "tuple[weakref.ref[Tensor], ...]" = ()  # what `.data` has returned, each with a counter of its own
-    overwrite: "Overwrite | None" = None
+    def __init__(self, untyped: object) -> None:
+        self.born = 0  # the serial number of the operation that made it, or 0 if that was not seen
+        self.is_output = False
+        self.owner = _OF_THE_STEP
+        self.label = ""
+        self.saves: LiveSaves | None = None
+        self.writes: dict[object, Write] | None = None  # the latest from each site, while a save may need it
+        self.last_write: Write | None = None
+        self.exposure: Place | None = None  # where it was handed to code that writes unseen, such as NumPy
+        self.origin: Place | None = None  # where it was last split into views, or made a leaf
+        self.data_aliases: tuple[weakref.ref[Tensor], ...] = ()  # from `.data`, each with a counter of its own
+        self.overwrite: Overwrite | None = None
 
     def live_saves(self) -> Iterator["Save"]:
         """Newest first."""

@@ -213,9 +213,23 @@ def _enter_compiled(caller: FrameType, runs_eagerly: bool) -> None:
             undo.enter_context(interception.coverage.recorder.holding_compiled_saves(state, site))
 
 
+def _enter_label(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    """A label for torch's profiler is all that shows where an optimizer's step begins."""
+    if _thread.interceptions and targets.begins_stock_step(args[0], sys._getframe(2)):
+        _thread.interceptions[-1].enter_optimizer()
+    return original(*args, **kwargs)
+
+
+def _exit_label(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    """A step that raises does not get as far as saying that it has ended."""
+    if _thread.interceptions and args[1] is not None:
+        _thread.interceptions[-1].leave_optimizer()
+    return original(*args, **kwargs)
+
+
 def _optimizer_stepped(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-    if (current := _current()) is not None:
-        current[0].leave_optimizer(current[1])
+    if _thread.interceptions:
+        _thread.interceptions[-1].leave_optimizer()
     for listener in list(_thread.step_listeners):
         listener(args[0])
     return original(*args, **kwargs)
@@ -227,8 +241,8 @@ _ATTRIBUTES = Replacements(
         targets.BACKWARD: _routed(_run_backward),
         targets.FUNCTION_APPLY: _routed(Interception.apply_function),
         targets.ZERO_GRAD: _routed(Interception.zero_grad),
-        targets.ENTER_LABEL: _routed(Interception.enter_label),
-        targets.EXIT_LABEL: _routed(Interception.exit_label),
+        targets.ENTER_LABEL: _enter_label,
+        targets.EXIT_LABEL: _exit_label,
         targets.SCRIPT_METHOD: _routed(Interception.call_opaque, op=SCRIPT_CALL),
         targets.SCRIPT_FUNCTION: _routed(Interception.call_opaque, op=SCRIPT_CALL),
         targets.BUFFER_BROADCAST: _routed(Interception.call_opaque, op=BUFFER_BROADCAST),

@@ -38,7 +38,6 @@ class ThreadState:
     anchor: int  # the id of the frame in which that call began
     recorder: "AnyRecorder | None"  # who records the operations of the running code
     passes: tuple[BackwardPass, ...] = ()  # outermost first
-    is_in_optimizer: bool = False  # the mode is lifted for an optimizer's step
     module_depth: int = 0  # how many module calls are running, named or not
     operation: Operation | None = None
     # Custom Functions whose call was not intercepted, and whose saves are still to be recorded.

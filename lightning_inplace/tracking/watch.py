@@ -47,9 +47,11 @@ class Watch:
         self, state: ThreadState, op: Op, site: CallSite, function: Any, args: Args, kwargs: Kwargs, hooked: bool = True
     ) -> Any:
         target, version = None, 0
-        if self._is_tracing or (site.is_new and is_grad_enabled()) or (state.passes and top_hooks() is None):
+        if op is BACKWARD and not hooked and len(state.passes) == 1:
+            self._ledger.backward_place = Place(site, self._ledger.next_serial(), next_node_number())
+        elif self._is_tracing or (site.is_new and is_grad_enabled()) or (state.passes and top_hooks() is None):
             return self._record(state, op, site, function, args, kwargs, hooked)
-        if not op.only_computes or (kwargs and has_writing_keyword(kwargs)):
+        elif not op.only_computes or (kwargs and has_writing_keyword(kwargs)):
             if (target := self._plain_target(op, args, kwargs)) is None:
                 return self._record(state, op, site, function, args, kwargs, hooked)
             version = version_of(target)
