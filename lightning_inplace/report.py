@@ -173,6 +173,53 @@ class Layer:
     own_backward_ms: float = 0.0
     own_saved_bytes: int = 0
     allocated_bytes: int | None = None
+    worst_saved_bytes: int | None = None  # `saved_bytes` in the batch that kept most
+
+
+@dataclass
+class MemoryParts:
+    """What the memory on the model's device holds at one moment. `module` is the innermost that is running."""
+
+    phase: str = "forward"  # or "backward", or "optimizer"
+    module: str = ""
+    parameter_bytes: int = 0
+    gradient_bytes: int = 0
+    optimizer_bytes: int = 0
+    activation_bytes: int = 0
+    other_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        kept = self.parameter_bytes + self.gradient_bytes + self.optimizer_bytes
+        return kept + self.activation_bytes + self.other_bytes
+
+
+@dataclass
+class Memory(MemoryParts):
+    """The worst batch that was measured. Its own parts are those at the peak, and add up to `peak_bytes`.
+
+    If it `ran_out` of memory, the peak is the moment at which it did, and does not count the request that failed.
+    """
+
+    peak_bytes: int = 0
+    module_class: str = ""
+    device: str = "cpu"
+    step: int = 0  # counted from 0
+    ran_out: bool = False
+    timeline: list[MemoryParts] = field(default_factory=list)  # in the order of events, with the peak among them
+
+
+@dataclass
+class Saving:
+    """One change that would lower the peak, with all else as it is. `lines` are the ones to edit."""
+
+    action: str  # "inplace" or "checkpoint"
+    modules: list[str]
+    peak_bytes_saved: int
+    module_class: str = ""
+    extra_ms: float = 0.0  # what a checkpoint adds to each batch
+    advice: str = ""
+    lines: list[Frame] = field(default_factory=list)
 
 
 @dataclass
@@ -213,6 +260,8 @@ class Report:
     format_version: int = FORMAT_VERSION
     error: str = ""
     unchecked: list[str] = field(default_factory=list)
+    memory: Memory | None = None
+    savings: list[Saving] = field(default_factory=list)
 
     def __str__(self) -> str:
         from lightning_inplace.output.summary import summarize
