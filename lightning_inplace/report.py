@@ -260,6 +260,9 @@ class Report:
     format_version: int = FORMAT_VERSION
     error: str = ""
     unchecked: list[str] = field(default_factory=list)
+    script: str = ""  # the file name of the program
+    model: str = ""  # the classes of its top-level models
+    has_ended: bool | None = None  # False while the run goes on or if it was killed, and None in an old report
     memory: Memory | None = None
     savings: list[Saving] = field(default_factory=list)
 

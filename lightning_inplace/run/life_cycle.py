@@ -150,6 +150,7 @@ class Run:
         return self._front_end.steps_advice.format(self.steps_done + 1)
 
     def open(self) -> None:
+        self._reporting.report.has_ended = False
         self._join_ranks()
         routing.listen_to_optimizers(self._optimizer_stepped, self.gaps)
 
@@ -254,6 +255,7 @@ class Run:
         self._instruments.stop()
         routing.stop_listening(self._optimizer_stepped)
         self.repairer.end()
+        self._reporting.report.has_ended = True
         self._finish_batch(is_empty, is_success)
         if error is not None and not is_success:
             self._fail(error, list(notes))
@@ -361,6 +363,7 @@ class Run:
             self._profiler.discard()
         self._end_profile(succeeded)
         self._note_compiled_code()
+        self._reporting.report.model = self._names.model_classes() or self._reporting.report.model
         self._settle(exchanges=False)
         self.findings.revise_advice()
         self._reporting.report.tracked_batches += 1 if self.is_tracking and not is_empty else 0

@@ -1,5 +1,7 @@
 """Keeps a run's report up to date, and gets it to the user."""
 
+import os
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -43,7 +45,7 @@ class Reporting:
         self._profiler, self._ranks, self._gaps = profiler, ranks, gaps
         self._offer, self._check_silent = "" if options.fix else front_end.fix_option, options.check_silent
         self._publisher: Publisher | None = None
-        self.report = Report()
+        self.report = Report(script=os.path.basename(sys.argv[0]) if sys.argv else "", has_ended=False)
         self.diff_bytes = b""
 
     @property

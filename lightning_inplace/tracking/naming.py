@@ -21,6 +21,7 @@ from lightning_inplace.tracking.records import Owner
 
 # A search for a module's parents reads the whole heap, and a loop may build a new module in every step.
 _MOST_SEARCHES = 40
+_MOST_MODELS_NAMED = 3
 
 
 class Names:
@@ -86,6 +87,11 @@ class Names:
 
     def roots(self) -> dict[str, Module]:
         return {name: root for name in self._roots if (root := self.module(name)) is not None}
+
+    def model_classes(self) -> str:
+        """Those of the first top-level models that have weights."""
+        trained = (type(root).__name__ for root in self.roots().values() if next(root.parameters(), None) is not None)
+        return ", ".join(list(dict.fromkeys(trained))[:_MOST_MODELS_NAMED])
 
     def is_root(self, name: str) -> bool:
         return name in self._roots
