@@ -61,13 +61,16 @@ class EventLog:
         writer.flush()
         self._texts = texts
 
-    def write_layers(self, layers: list[Layer], step: int) -> None:
-        """Charts one batch's figures, for the layers that were heaviest in the first."""
-        if not layers:
+    def write_layers(self, layers: list[Layer], step: int, peak_bytes: int | None = None) -> None:
+        """Charts one batch's peak, and its figures for the layers that were heaviest in the first."""
+        if not layers and peak_bytes is None:
             return
-        self._charts = self._charts or _choose_charts(layers)
+        if layers and not self._charts:
+            self._charts = _choose_charts(layers)
         summary = Summary()
         add = summary.value.add
+        if peak_bytes is not None:
+            add(tag="inplace/peak_bytes", simple_value=peak_bytes)
         for layer in layers:
             for figure, tag in self._charts.get(layer.name, ()):
                 if (value := getattr(layer, figure)) is not None:

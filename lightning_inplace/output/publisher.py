@@ -19,16 +19,16 @@ class Publisher:
     def __init__(self, folder: Folder | None, sink: Callable[[], FileWriter] | None = None) -> None:
         self.folder = folder
         self._sink = sink
-        self._uncharted: list[tuple[list[Layer], int]] = []
+        self._uncharted: list[tuple[list[Layer], int, int | None]] = []
         self._charted_at = monotonic()
 
     @cached_property
     def _events(self) -> EventLog | None:
         return EventLog(self.folder.path if self.folder else "", self._sink) if self.folder or self._sink else None
 
-    def chart(self, layers: list[Layer], step: int) -> None:
+    def chart(self, layers: list[Layer], step: int, peak_bytes: int | None = None) -> None:
         """Steps that come quickly are written together, which spares the writer's thread a wake-up for each."""
-        self._uncharted.append((layers, step))
+        self._uncharted.append((layers, step, peak_bytes))
         if monotonic() - self._charted_at > _CHART_SECONDS or len(self._uncharted) >= _MOST_UNCHARTED:
             self._write_charts()
 
@@ -47,6 +47,6 @@ class Publisher:
     def _write_charts(self) -> None:
         due, self._uncharted, self._charted_at = self._uncharted, [], monotonic()
         with logging_io_errors("write to TensorBoard"):
-            for layers, step in due:
+            for layers, step, peak_bytes in due:
                 if self._events:
-                    self._events.write_layers(layers, step)
+                    self._events.write_layers(layers, step, peak_bytes)

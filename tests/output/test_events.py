@@ -15,6 +15,8 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.util.tensor_util import make_ndarray
 
 from lightning_inplace.output.events import EventLog
+from lightning_inplace.output.folders import claim_folder
+from lightning_inplace.output.publisher import Publisher
 from lightning_inplace.report import AuditEntry, Conflict, Frame, Layer, Patch, Report, SavedTensor, Site
 
 TEXT_TAGS = {f"inplace/{name}" for name in ("diagnosis", "patches", "layers", "audit", "notes")}
@@ -105,6 +107,17 @@ def test_each_batch_is_a_point_on_each_chart(tmp_path):
     assert series(events, "inplace/saved_bytes/fc") == [(0, 64), (1, 64), (2, 64)]
     assert series(events, "inplace/allocated_bytes/fc") == [(0, 0), (1, 1), (2, 2)]
     assert "inplace/allocated_bytes/(root)" not in events.PluginTagToContent("scalars")
+
+
+def test_the_peak_is_charted_for_the_steps_that_measured_it(tmp_path):
+    publisher = Publisher(claim_folder(str(tmp_path), beside=""))
+    publisher.chart([], 0, peak_bytes=1024)
+    publisher.chart([Layer("fc", saved_bytes=8)], 1)
+    publisher.chart([Layer("fc", saved_bytes=8)], 2, peak_bytes=4096)
+    publisher.publish(Report(), b"", 2)
+    events = read(tmp_path)
+    assert series(events, "inplace/peak_bytes") == [(0, 1024), (2, 4096)]
+    assert series(events, "inplace/saved_bytes/fc") == [(1, 8), (2, 8)]
 
 
 def test_a_large_model_charts_only_the_heaviest_layers_of_the_first_batch(tmp_path):
