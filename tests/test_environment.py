@@ -81,6 +81,8 @@ def test_spellings_of_off(monkeypatch, spelling):
         ("LIGHTNING_INPLACE_STEPS", "-1"),
         ("LIGHTNING_INPLACE_STEPS", "1.5"),
         ("LIGHTNING_INPLACE_STEPS", "ten"),
+        ("LIGHTNING_INPLACE_EVERY", "0"),
+        ("LIGHTNING_INPLACE_WATCH", "maybe"),
     ],
 )
 def test_a_bad_value_names_its_variable(monkeypatch, name, value):
@@ -165,3 +167,11 @@ print(*sorted(name for name in set(sys.modules) - before if name.partition(".")[
 """
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert imported == ["lightning_inplace", "lightning_inplace.environment"]
+
+
+def test_the_watch_and_every_come_from_their_variables(monkeypatch):
+    monkeypatch.setenv("LIGHTNING_INPLACE", "1")
+    monkeypatch.setenv("LIGHTNING_INPLACE_WATCH", "yes")
+    monkeypatch.setenv("LIGHTNING_INPLACE_EVERY", "50")
+    (guard,) = guards_of(lightning.Trainer(**QUIET))
+    assert (guard.watch, guard.every) == (True, 50)

@@ -58,8 +58,9 @@ def place_mode(mode: TorchFunctionMode, on: bool) -> bool:
     was_on = mode in others
     others = [each for each in others if each is not mode]  # Ctrl-C can leave it on twice
     if on:
-        # The mode behind `torch.set_default_device` insists on being lowest.
-        has_device_mode = others and type(others[0]).__name__ == "DeviceContext"
+        # The mode behind `torch.set_default_device` insists on being lowest. The one that `with torch.device(...)`
+        # pushes is of the same class, but has no `old_device`, and is popped from the top like any other.
+        has_device_mode = others and type(others[0]).__name__ == "DeviceContext" and hasattr(others[0], "old_device")
         others.insert(1 if has_device_mode else 0, mode)
     for each in others:
         _C._push_on_torch_function_stack(each)

@@ -164,6 +164,7 @@ class Findings:
         news.gaps, self._unsent, self._gaps_sent = self._own_gaps(), [], len(self._own_gaps())
         if error:
             news.notes = self._reporting.report.notes
+            news.diff = self._reporting.report.diff, self._reporting.diff_bytes
         elif self._mending.has_changed or news.conflicts:
             with self._gaps.guarding("make fix.diff"):
                 news.plan = self._mending.source_fix.plan()
@@ -182,6 +183,8 @@ class Findings:
                 self.new_in_batch += self._reporting.record(news.conflicts)
                 self._reporting.add_notes(news.notes)
                 self._take_gaps(news)
+                if news.diff[0] and not self._reporting.report.diff:
+                    self._reporting.report.diff, self._reporting.diff_bytes = news.diff
                 self._mending.adopt(news.rules if self._fix else {})
                 self._mending.source_fix.add_plan(news.plan)
         return all_news is not None

@@ -38,6 +38,7 @@ class News:
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     error: str = ""  # set if the rank has failed
+    diff: tuple[str, bytes] = ("", b"")  # that of a failed rank, as text and as the file's content
 
 
 class Ranks:

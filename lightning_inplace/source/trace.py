@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from lightning_inplace._torch.modules import has_forward_hooks, is_compiled
-from lightning_inplace._torch.state import any_autocast_is_on
-from lightning_inplace._torch.tensors import SCALAR_TYPES, has_history, is_dense, tensors_in
+from lightning_inplace._torch.tensors import SCALAR_TYPES, is_dense, tensors_in
 from lightning_inplace.origins import is_plumbing, is_users
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
@@ -24,6 +23,7 @@ from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call, Instruction, Place
 from lightning_inplace.tracking.records import Storage, Write
+from lightning_inplace.tracking.write_traits import WriteTraits, traits_of
 
 # A value with each tensor replaced by its storage, and all else by None.
 Outline = Storage | list["Outline"] | None
@@ -47,11 +47,7 @@ class Execution:
     result: Outline = None
     last_serial: int | None = None  # None if it raised
     exposed: frozenset[Storage] | set[Storage] = frozenset()  # handed to code that could keep it, such as a hook
-
-    # For a torch function that writes.
-    copy_keeps_graph = False  # a copy of what it writes to would carry the same gradient
-    keeps_dtype = False  # its out-of-place form would give the dtype of what it writes to
-    is_plain = False  # what it writes to is contiguous, and autocast is off
+    traits = WriteTraits()  # for a torch function that writes
 
     # For a module.
     forward: CodeType | None = None  # its code, if that is not torch's own and is all that the call runs
@@ -180,11 +176,7 @@ class Tracer(Observer):
         if operation.kwargs:
             run.kwargs = {name: self._outline(value) for name, value in operation.kwargs.items()}
         if len(operation.targets) == 1:
-            target = operation.targets[0]
-            others = [*operation.tensors, *(each for each in args if isinstance(each, (float, complex)))]
-            run.copy_keeps_graph = not target.requires_grad or (torch.is_grad_enabled() and has_history(target))
-            run.keeps_dtype = is_dense(target) and all(_keeps_dtype(target, other) for other in others)
-            run.is_plain = run.keeps_dtype and target.is_contiguous() and not any_autocast_is_on()
+            run.traits = traits_of(operation.targets[0], [*operation.tensors, *args])
 
     def finished(self, operation: Operation, result: object) -> None:
         run = self._open.pop(operation.serial, None)
@@ -266,7 +258,8 @@ class Tracer(Observer):
 def _forward_of(module: Module) -> CodeType | None:
     """The code of the module's `forward`, unless something wraps it."""
     if "forward" not in vars(module):
-        return _code_of(type(module).forward)
+        # TorchScript's classes raise if they are asked for the attribute in the usual way.
+        return _code_of(next(vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls)))
     if is_compiled(module):  # it only passes the call on, and the module inside is seen
         return type(module).__init__.__code__
     return _code_of(vars(module)["forward"])
@@ -284,10 +277,3 @@ def _may_return_input(op: str) -> bool:
 def _has_plain_storage(tensor: Any, storage: Storage) -> bool:
     """False where one tensor's storage does not show what it shares with another, as with a sparse or wrapped one."""
     return (storage() is not tensor) if type(tensor) is Tensor else is_dense(tensor)
-
-
-def _keeps_dtype(target: Tensor, operand: Any) -> bool:
-    try:
-        return torch.result_type(target, operand) == target.dtype
-    except RuntimeError:  # some dtypes, such as float8, are never promoted
-        return False

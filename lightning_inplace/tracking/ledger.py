@@ -145,13 +145,14 @@ class Ledger:
                     save.first_write = write
         return write
 
-    def add_unsaved_write(self, place: Place, op: Op, kwargs: dict[str, Any], tensor: Tensor) -> None:
+    def add_unsaved_write(self, place: Place, op: Op, kwargs: dict[str, Any], tensor: Tensor) -> Write:
         """The watch's record of a counted write to a storage with no recorded saves."""
         storage, write = self.storage_of(tensor), describe_write(place, op, kwargs, tensor)
         write.serial, write.version, storage.last_write = place.serial, version_of(tensor), write
         if storage.writes is None:
             storage.writes = {}
         storage.writes[place.call_site.key] = write
+        return write
 
     def add_data_alias(self, storage: Storage, alias: Tensor) -> None:
         storage.data_aliases = (*(each for each in storage.data_aliases if each() is not None), weakref.ref(alias))

@@ -28,12 +28,21 @@ from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.faults import faults_behind_error, refused_fault, take_checksums
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Intervention, Observers, Retry
-from lightning_inplace.tracking.operations import BACKWARD, COMPILED_CALL, ORIGINS, SCRIPT_CALL, Op, Operation
+from lightning_inplace.tracking.operations import (
+    BACKWARD,
+    CHECKPOINT,
+    COMPILED_CALL,
+    ORIGINS,
+    SCRIPT_CALL,
+    Op,
+    Operation,
+)
 from lightning_inplace.tracking.places import CallSite
 from lightning_inplace.tracking.reach import FailedPass
 from lightning_inplace.tracking.records import Fault, Storage
 from lightning_inplace.tracking.saving import PackHook, SaveHooks
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
+from lightning_inplace.tracking.write_traits import traits_of
 
 _IN_TRANSFORM = "Code inside a torch.func transform ran untracked, so silent faults in it were not looked for."
 _IN_TORCHSCRIPT = "TorchScript code ran, and silent faults inside it were not looked for."
@@ -310,6 +319,10 @@ class Recorder:
             else:
                 counted = old != new and not any(alias() is base_of(tensor) for alias in storage.data_aliases)
             write = self._ledger.add_write(operation, tensor, storage, counted)
+            if self._is_light:
+                write.traits = traits_of(tensor, (*operation.tensors, *operation.args))
+                if operation.op.name == "data=":  # the new storage's writes were counted on another tensor's version
+                    self._ledger.storage_of(tensor).writes = None
             if not counted and before.saved_tensor is not None and not is_dense(before.saved_tensor):
                 self._note_unseen(_UNREADABLE)
             if not operation.statistics:
@@ -335,8 +348,13 @@ def hides_saves(op: Op, target: Tensor) -> bool:
 
 
 def _is_beyond_the_graph(operation: Operation) -> bool:
-    """The engine's threads number their nodes apart, so one that was made in backward cannot be traced to its line."""
-    return operation.in_backward or any(hides_saves(operation.op, target) for target in operation.targets)
+    """The engine's threads number their nodes apart, so one that was made in backward cannot be traced to its line.
+
+    A checkpoint keeps its inputs outside the graph.
+    """
+    if operation.in_backward or operation.op is CHECKPOINT:
+        return True
+    return any(hides_saves(operation.op, target) for target in operation.targets)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor, dtype
 from lightning_inplace._torch.devices import StreamOrdered
 from lightning_inplace._torch.tensors import Geometry, version_of, view_on
 from lightning_inplace.tracking.places import Place
+from lightning_inplace.tracking.write_traits import WriteTraits
 
 
 class Owner(Enum):
@@ -189,6 +190,7 @@ class Write:
     by_out: bool = False
     to_leaf: bool = False
     on_cpu: bool = True
+    traits: WriteTraits | None = None  # only the watch notes them here
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from lightning_inplace.tracking.operations import BACKWARD, Op, Operation, has_w
 from lightning_inplace.tracking.places import CallSite, CallSites, Place
 from lightning_inplace.tracking.recorder import Recorder, hides_saves
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
+from lightning_inplace.tracking.write_traits import traits_of
 
 
 class Watch:
@@ -69,7 +70,9 @@ class Watch:
         if end_node > first_node and not state.passes:
             self._journal.add(site, serial, first_node, end_node)
         if target is not None and version_of(target) != version:
-            self._ledger.add_unsaved_write(Place(site, serial, first_node, end_node), op, kwargs, target)
+            write = self._ledger.add_unsaved_write(Place(site, serial, first_node, end_node), op, kwargs, target)
+            with without_function_modes():
+                write.traits = traits_of(target, (*args, *kwargs.values()))
         return result
 
     def expect(self, state: ThreadState, node: Any, op: Op, site: CallSite) -> None:

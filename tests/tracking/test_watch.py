@@ -92,6 +92,13 @@ def in_a_checkpoint(hidden, is_late):
     return checkpoint(block, hidden, use_reentrant=True)
 
 
+def into_a_checkpoint(hidden, is_late):
+    result = checkpoint(torch.sin, hidden, use_reentrant=False)  # saves
+    if is_late:
+        hidden.mul_(2)  # writes
+    return result
+
+
 class Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, value):
@@ -110,9 +117,10 @@ def custom_output(hidden, is_late):
     return hidden.mul_(2) if is_late else hidden  # writes
 
 
-@pytest.mark.parametrize(
-    "middle", [bonus, through_views, stale_index, beside_a_data_write, with_a_penalty, in_a_checkpoint, custom_output]
-)
+MIDDLES = [bonus, through_views, stale_index, beside_a_data_write, with_a_penalty, in_a_checkpoint, custom_output]
+
+
+@pytest.mark.parametrize("middle", [*MIDDLES, into_a_checkpoint])
 def test_a_late_error_names_both_lines(middle):
     error = failure(middle)
     assert_located(error.conflicts, middle)
@@ -145,6 +153,20 @@ def test_a_write_that_was_not_seen_is_not_guessed():
     (conflict,) = failure(hidden_write).conflicts
     assert (conflict.kind, conflict.write_seen) == ("unseen", False)
     assert {conflict.save.line} == marked(hidden_write, "saves")
+
+
+def test_a_write_to_a_storage_that_was_swapped_in_is_not_blamed():
+    def swapped(hidden, is_late):
+        scale, other = torch.ones(4), torch.ones(4)
+        hidden = hidden * scale
+        other.mul_(2)
+        if is_late:
+            scale.add_(1)  # writes
+            scale.data = other
+        return hidden
+
+    named = {each.write.line for each in failure(swapped).conflicts if each.write_seen}
+    assert named <= marked(swapped, "writes")
 
 
 def test_a_save_that_was_not_seen_is_not_guessed():
@@ -212,6 +234,47 @@ def test_a_late_diff_never_hides_the_write_from_an_alias():
     torch.testing.assert_close(outcome(path), outcome(corrected), rtol=0, atol=0)
 
 
+CHANGING_SCRIPT = """
+import torch
+
+torch.manual_seed(0)
+net = torch.nn.Linear(4, 4)
+optimizer, seen = torch.optim.SGD(net.parameters(), lr=0.1), []
+
+
+def middle(hidden, shift, is_late):
+    gate = hidden.sigmoid() if is_late else hidden + 1
+    with torch.set_grad_enabled(GRAD):
+        gate += shift
+    return gate
+
+
+for step in range(8):
+    optimizer.zero_grad()
+    loss = middle(net(torch.randn(3, 4)), SHIFT, step > 5).square().sum() + net.bias.sum()
+    loss.backward()
+    optimizer.step()
+    seen.append(loss.item())
+"""
+
+
+@pytest.mark.parametrize(
+    ("grad", "shift"),
+    [("not is_late", "1"), ("True", "torch.randn(4, dtype=torch.float64 if step > 5 else torch.float32)")],
+)
+def test_a_late_edit_holds_for_the_write_that_failed_and_not_only_for_the_first(grad, shift):
+    source = CHANGING_SCRIPT.replace("GRAD", grad).replace("SHIFT", shift)
+    path = written(source)
+    with pytest.raises(InplaceError) as caught, track(steps=2, fix=True, dirpath="out"):
+        run(path)
+    assert "gate = gate + shift`" not in str(caught.value)
+    if Path("out/fix.diff").exists():
+        subprocess.run(["git", "init", "-q"], check=True)
+        subprocess.run(["git", "apply", "out/fix.diff"], check=True)
+        corrected = written(source.replace("hidden.sigmoid()", "hidden.sigmoid().clone()"))
+        torch.testing.assert_close(outcome(path), outcome(corrected), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("watch", [True, False])
 def test_every_finds_a_silent_fault_after_a_warm_up(watch):
     def lost_write(hidden, is_late):
@@ -271,14 +334,40 @@ def test_compiled_code_stays_compiled():
     assert (len(graphs), len(runs)) == (1, 8)
 
 
-def test_the_mode_comes_back_after_an_optimizer_has_raised():
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_traced_module_trains_as_it_does_untracked(steps):
+    def trained(context):
+        torch.manual_seed(0)
+        model = nn.Sequential(torch.jit.trace(nn.Linear(4, 4), torch.ones(3, 4)), nn.Linear(4, 1))
+        with context:
+            train(model)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(track(steps=steps)), trained(nullcontext()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", [nullcontext, lambda: torch.device("cpu")])
+def test_the_mode_comes_back_after_an_optimizer_has_raised(device):
     weight = torch.ones(3, requires_grad=True)
     weight.grad, optimizer = torch.ones(3).to_sparse(), torch.optim.Adam([weight])
     with pytest.raises(InplaceError) as caught, track(steps=0):
-        with pytest.raises(RuntimeError, match="sparse"):
+        with device(), pytest.raises(RuntimeError, match="sparse"):
             optimizer.step()
+        assert len(torch.overrides._get_current_function_mode_stack()) == 1
         bonus(weight, is_late=True).sum().backward()
     assert_located(caught.value.conflicts, bonus)
+
+
+@pytest.mark.parametrize("steps", [0, None])
+def test_a_default_device_ends_with_its_block(steps):
+    model = nn.Linear(4, 1)
+    with track(model, steps=steps):
+        with torch.device("cpu"):
+            train(model, 2)
+        with torch.device("meta"):
+            torch.optim.SGD(model.parameters()).zero_grad()
+        assert torch.ones(1).is_cpu
+    assert not torch.overrides._get_current_function_mode_stack()
 
 
 def tree(depth):
@@ -305,12 +394,12 @@ def test_memory_stays_flat(loop):
         try:
             sizes = []
             for _ in range(2):
-                LOOPS[loop](model, 1000)
+                LOOPS[loop](model, 2000)
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 100 * 1000  # a record for each operation would take ten times that
+    assert sizes[1] - sizes[0] < 300_000  # tables swell and shrink by less, and a record for each step is more
 
 
 def test_a_program_whose_call_sites_never_repeat_is_still_diagnosed(monkeypatch):

@@ -17,6 +17,7 @@ from lightning_inplace.source.syntax import nodes_around
 from lightning_inplace.source.trace import Execution, storages_in
 from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import Storage, Write
+from lightning_inplace.tracking.write_traits import WriteTraits
 
 
 @dataclass(eq=False)
@@ -61,9 +62,10 @@ class Overwrites:
         program, ownership, write = self._program, self._ownership, hazard.writes[0]
         node = program.node_of(write.place)
         runs = program.runs_at(node)
-        if not (runs and all(run.place.op and run.copy_keeps_graph and run.keeps_dtype for run in runs)):
+        traits = _traits(runs, write)
+        if not (runs and all(each.copy_keeps_graph and each.keeps_dtype for each in traits)):
             return []
-        plain = all(run.is_plain for run in runs)
+        plain = all(each.is_plain for each in traits)
         if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             same = isinstance(node.op, (ast.Add, ast.Sub, ast.Mult, ast.Div)) or (
                 plain and isinstance(node.op, ast.Pow)
@@ -150,7 +152,7 @@ class Overwrites:
         program = self._program
         node = program.node_of(hazard.writes[0].place)
         writers = [run for run in program.runs_at(node) if run.place.op != "__getitem__"]
-        if node is None or not writers or not all(run.copy_keeps_graph for run in writers):
+        if node is None or not writers or not all(each.copy_keeps_graph for each in _traits(writers, hazard.writes[0])):
             return []
         statement, target = program.statement_of(node), getattr(node, "target", getattr(node, "func", node))
         while isinstance(target, (ast.Subscript, ast.Attribute)):
@@ -174,3 +176,8 @@ class Overwrites:
         if run.place.compiled and not all(write.place.compiled for write in hazard.writes):
             return None
         return node if isinstance(node, ast.expr) else None
+
+
+def _traits(runs: list[Execution], write: Write) -> list[WriteTraits]:
+    """The watch traces only the first execution of a line, and the write that did the harm may have been unlike it."""
+    return [*(run.traits for run in runs), *([write.traits] if write.traits else [])]

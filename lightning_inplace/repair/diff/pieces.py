@@ -29,7 +29,7 @@ def piece_edits(program: Program, write: Write) -> list[Edit]:
         and isinstance(node.target, ast.Name)
         and is_arithmetic
         and runs
-        and all(run.keeps_dtype for run in runs)
+        and all(run.traits.keeps_dtype for run in runs)
     ):
         return [edit_of(program, node, Change.EXPAND)]
     return [edit_of(program, statement, Change.INSERT_BEFORE, f"{name} = {name}.clone()")]

@@ -57,6 +57,8 @@ class SourceFix:
         for rule, fault in faults:
             save, write = fault.save, next(iter(fault.writes), None)
             is_on_activations = save is None or (save.storage.owner is Owner.STEP and not fault.silent)
+            if write is not None and write.traits is not None and not write.traits.copy_keeps_graph:
+                is_on_activations = False
             mended = self._mended.setdefault(rule, _Mended(write, {}, is_on_activations))
             if save is not None and write is not None:
                 hazard = _hazard_of(save, fault.writes, trace)
