@@ -173,7 +173,8 @@ class Layer:
     own_backward_ms: float = 0.0
     own_saved_bytes: int = 0
     allocated_bytes: int | None = None
-    worst_saved_bytes: int | None = None  # `saved_bytes` in the batch that kept most
+    worst_saved_bytes: int | None = None  # `saved_bytes` in the batch in which this module kept most
+    own_worst_saved_bytes: int | None = None
 
 
 @dataclass
@@ -195,6 +196,15 @@ class MemoryParts:
 
 
 @dataclass
+class Activations:
+    """The activations that some like modules have made, and that are alive at the peak."""
+
+    modules: list[str]
+    module_class: str = ""
+    nbytes: int = 0
+
+
+@dataclass
 class Memory(MemoryParts):
     """The worst batch that was measured. Its own parts are those at the peak, and add up to `peak_bytes`.
 
@@ -207,6 +217,7 @@ class Memory(MemoryParts):
     step: int = 0  # counted from 0
     ran_out: bool = False
     timeline: list[MemoryParts] = field(default_factory=list)  # in the order of events, with the peak among them
+    largest_activations: list[Activations] = field(default_factory=list)
 
 
 @dataclass

@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 
 from lightning_inplace.report import Frame, Site
 
 _MOST_NAMES = 4
+_MOST_NUMBERS = 8
 
 
 def size(count: float) -> str:
@@ -44,13 +46,18 @@ def site_heading(site: Site, modules: str) -> str:
     return f"{location(site)}  {printable(owner)}".rstrip()
 
 
+def family_of(name: str) -> str:
+    """The same for modules that differ only in their numbers, such as the blocks of a stack."""
+    return re.sub(r"\d+", "#", name)
+
+
 def fold_names(names: Iterable[str]) -> str:
-    """`layers.0.act` and `layers.1.act` become `layers.{0,1}.act`."""
-    families: dict[tuple[str, ...], list[list[str]]] = {}
+    """`layers.0.act` and `layers.1.act` become `layers.{0,1}.act`. A folded name covers only the names given."""
+    families: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
     for name in dict.fromkeys(names):
-        parts = name.split(".")
+        parts = tuple(name.split("."))
         families.setdefault(tuple("#" if _is_index(part) else part for part in parts), []).append(parts)
-    folded = [".".join(_fold_part(column) for column in zip(*family, strict=True)) for family in families.values()]
+    folded = [".".join(parts) for family in families.values() for parts in _fold_family(family)]
     more = f" and {len(folded) - _MOST_NAMES} more" if len(folded) > _MOST_NAMES else ""
     return ", ".join(folded[:_MOST_NAMES]) + more
 
@@ -59,12 +66,29 @@ def _is_index(part: str) -> bool:
     return re.fullmatch(r"0|[1-9][0-9]*", part) is not None
 
 
-def _fold_part(column: tuple[str, ...]) -> str:
-    if len(set(column)) == 1:
-        return column[0]
-    numbers = sorted({int(part) for part in column})
+def _fold_family(family: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """First parts fold together only if the same names follow each of them."""
+    if not family[0]:
+        return [()]
+    rests: dict[str, list[tuple[str, ...]]] = {}
+    for first, *rest in family:
+        rests.setdefault(first, []).append(tuple(rest))
+    alike: dict[frozenset[tuple[str, ...]], list[str]] = {}
+    for first, following in rests.items():
+        alike.setdefault(frozenset(following), []).append(first)
+    return [(_fold_part(firsts), *rest) for firsts in alike.values() for rest in _fold_family(rests[firsts[0]])]
+
+
+def _fold_part(parts: list[str]) -> str:
+    if len(parts) == 1:
+        return parts[0]
+    numbers = sorted(map(int, parts))
     if len(numbers) <= _MOST_NAMES:
         return "{" + ",".join(map(str, numbers)) + "}"
-    if numbers[-1] - numbers[0] + 1 == len(numbers):
+    steps = {later - earlier for earlier, later in pairwise(numbers)}
+    if steps == {1}:
         return f"{{{numbers[0]}..{numbers[-1]}}}"
-    return f"{{{numbers[0]},{numbers[1]},...,{numbers[-1]}}}"
+    if len(steps) == 1:
+        return f"{{{numbers[0]},{numbers[1]},...,{numbers[-1]}}}"
+    shown = ",".join(map(str, numbers[:_MOST_NUMBERS]))
+    return "{" + shown + (f" and {len(numbers) - _MOST_NUMBERS} more" if len(numbers) > _MOST_NUMBERS else "") + "}"

@@ -30,6 +30,12 @@ def has_forward_hooks(module: Module) -> bool:
     return bool(own or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
+def has_backward_hooks(module: Module) -> bool:
+    """True also if there are hooks for all modules."""
+    own = module._backward_hooks or module._backward_pre_hooks
+    return bool(own or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
+
+
 def is_compiled(module: Module) -> bool:
     """True for what `torch.compile(module)` returns."""
     return isinstance(module, OptimizedModule)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch._dynamo import eval_frame
+from torch.autograd import profiler_legacy
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import _global_optimizer_pre_hooks
@@ -38,6 +39,8 @@ OPTIMIZER_STEPPED = Target(torch.optim.Optimizer, "_optimizer_step_code", "optim
 ZERO_GRAD = Target(torch.optim.Optimizer, "zero_grad")
 ENTER_LABEL = Target(torch.autograd.profiler.record_function, "__enter__")
 EXIT_LABEL = Target(torch.autograd.profiler.record_function, "__exit__")
+PROFILER_START = Target(torch.autograd.profiler, "_run_on_profiler_start")
+LEGACY_PROFILER_START = Target(profiler_legacy, "_enable_profiler_legacy")
 COMPILER_SWITCH = Target(eval_frame, "_maybe_set_eval_frame", "the start and end of compiled code")
 JIT_SCRIPT = Target(getattr(torch.jit, "_script", object), "_script_impl")
 EXPORT = Target(torch.export, "export")

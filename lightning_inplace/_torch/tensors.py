@@ -81,6 +81,11 @@ def raw_storage(tensor: Tensor) -> Any:
         return tensor
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of a sharded tensor, and else the tensor itself."""
+    return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+
+
 def is_dense(tensor: Tensor) -> bool:
     """True if strides over one readable storage describe the tensor."""
     return (

@@ -2,11 +2,13 @@
 
 from lightning_inplace.output import tables
 from lightning_inplace.output.findings import Finding, fold
+from lightning_inplace.output.memory_text import memory_lines, saving_lines
 from lightning_inplace.report import Report
 from lightning_inplace.text import location, plural, printable, site_heading, size
 
 _MOST_ITEMS = 5
 _MOST_LAYERS = 8
+_MOST_SAVINGS = 3
 _MOST_AUDIT_ITEMS = 8
 
 
@@ -18,6 +20,8 @@ def summarize(report: Report) -> str:
         "Error": [printable(line) for line in report.error.splitlines()[:1]],
         "Findings": finding_lines + tables.left_out(findings, _MOST_ITEMS, "more finding"),
         "Patches": tables.patch_lines(report.patches, _MOST_ITEMS),
+        "Memory": memory_lines(report.memory) if report.memory else [],
+        "What would lower the peak (each by itself)": _saving_lines(report),
         f"Heaviest layers (of {len(report.layers):,}; per batch, children left out)": _layer_lines(report),
         f"In-place audit ({_audit_share(report)})": tables.audit_lines(report.audit, _MOST_AUDIT_ITEMS),
         "Not checked": [printable(gap) for gap in report.unchecked],
@@ -58,6 +62,10 @@ def _finding_lines(finding: Finding) -> list[str]:
     if conflict.advice:
         lines.append("  fix      " + printable(conflict.advice.split("\n")[0]))
     return lines
+
+
+def _saving_lines(report: Report) -> list[str]:
+    return saving_lines(report.memory, report.savings[:_MOST_SAVINGS]) if report.memory else []
 
 
 def _layer_lines(report: Report) -> list[str]:

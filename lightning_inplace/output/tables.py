@@ -53,22 +53,24 @@ def heaviest(layers: list[Layer], most: int) -> list[Layer]:
 def layer_table(report: Report, most: int) -> list[str]:
     """The heaviest layers in the model's order, each with its children included."""
     shown = {layer.name for layer in heaviest(report.layers, most)}
-    rows = [["layer", "class", "calls", "forward ms", "backward ms", "kept", "output", "parameters"]]
+    rows = [["layer", "class", "calls", "forward ms", "backward ms", "kept", "worst batch", "output", "parameters"]]
     for layer in report.layers:
         if layer.name in shown:
             times = _times(layer.forward_ms, layer.backward_ms)
-            sizes = map(size, (layer.saved_bytes, layer.output_bytes, layer.parameter_bytes))
+            sizes = _sizes(layer.saved_bytes, layer.worst_saved_bytes, layer.output_bytes, layer.parameter_bytes)
             rows.append([*_names(layer), f"{layer.calls:,}", *times, *sizes])
     return _align(rows) + left_out(report.layers, most, "lighter layer")
 
 
 def heaviest_table(report: Report, most: int) -> list[str]:
     """The heaviest layers first, each with its children left out, and the total."""
-    rows = [["layer", "class", "forward ms", "backward ms", "kept"]]
+    rows = [["layer", "class", "forward ms", "backward ms", "kept", "worst batch"]]
     for layer in heaviest(report.layers, most):
-        rows.append([*_names(layer), *_times(layer.own_forward_ms, layer.own_backward_ms), size(layer.own_saved_bytes)])
+        sizes = _sizes(layer.own_saved_bytes, layer.own_worst_saved_bytes)
+        rows.append([*_names(layer), *_times(layer.own_forward_ms, layer.own_backward_ms), *sizes])
     if total := report.whole_step:
-        rows.append(["whole step", "", *_times(total.forward_ms, total.backward_ms), size(total.saved_bytes)])
+        sizes = _sizes(total.saved_bytes, total.worst_saved_bytes)
+        rows.append(["whole step", "", *_times(total.forward_ms, total.backward_ms), *sizes])
     return _align(rows)
 
 
@@ -105,12 +107,18 @@ def _names(layer: Layer) -> list[str]:
     return [name if len(name) <= _WIDEST_NAME else "..." + name[3 - _WIDEST_NAME :] for name in names]
 
 
+def _sizes(*counts: int | None) -> list[str]:
+    return ["" if count is None else size(count) for count in counts]
+
+
 def _times(*milliseconds: float) -> list[str]:
     return [f"{each:,.3f}" for each in milliseconds]
 
 
 def _align(rows: list[list[str]]) -> list[str]:
-    """The name and the class go to the left, and the figures to the right."""
+    """The name and the class go to the left, and the figures to the right. A column that an old report lacks goes."""
+    filled = [index for index in range(len(rows[0])) if index < 2 or any(row[index] for row in rows[1:])]
+    rows = [[row[index] for index in filled] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.ljust] * 2 + [str.rjust] * (len(widths) - 2)
     return ["  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows]

@@ -65,6 +65,8 @@ class BatchProfile(Observer):
         self._root = self._path = root
         self._unseen_births: dict[Storage, int] = {}  # the outputs of compiled code, with their serial numbers
         self._first_serial = self._ledger.serial + 1
+        self._is_setting_up = not root  # a plain loop may first make its data set, which is no part of the batch
+        self._copied: dict[Storage, int] = {}  # each storage that a repair has backed up, with its version then
         self._tallies: defaultdict[Path, _Tally] = defaultdict(_Tally)
         self._tallies[self._root].calls = 1
         self._open: list[tuple[int, int | None]] = []
@@ -79,6 +81,7 @@ class BatchProfile(Observer):
         self._switch_to(self._root)
 
     def entering(self, call: Call, args: tuple[Any, ...]) -> None:
+        self._is_setting_up = False
         if self._in_backward:  # checkpointing runs it again
             self._switch_to(self._paths.get(call.module.name, self._path))
             return
@@ -124,6 +127,11 @@ class BatchProfile(Observer):
 
     def finished(self, operation: Operation, result: object) -> None:
         place, name = operation.place, operation.op.name
+        self._is_setting_up &= place.end_node == place.first_node
+        if self._is_setting_up:
+            self._first_serial = self._ledger.serial + 1
+        if operation.backed_up:
+            self._note_copies(operation)
         if self._in_backward or place.end_node == place.first_node:
             if name == "register_hook" and operation.tensors[0].grad_fn is not None:
                 self._precede_tensor_hook(operation.tensors[0], operation.call.path)
@@ -146,7 +154,10 @@ class BatchProfile(Observer):
             return
         sizes = self._tallies[operation.call.path].kept
         if kept is tensor:
-            self._count(sizes, save.storage, tensor)
+            if operation.backed_up:
+                self._note_copies(operation)
+            is_beside_copy = self._copied.get(save.storage, save.version) < save.version
+            self._count(sizes, save.storage, tensor, save.version if is_beside_copy else 0)
             return
         for each in tensors_in(kept):
             storage = self._ledger.storage_of(each, operation)
@@ -260,15 +271,20 @@ class BatchProfile(Observer):
                 self._unseen_births[storage] = self._ledger.serial + 1
         return storage
 
-    def _count(self, sizes: dict[object, int], storage: Storage, tensor: Tensor) -> None:
+    def _note_copies(self, operation: Operation) -> None:
+        for save in operation.backed_up:
+            self._copied.setdefault(save.storage, save.version)
+
+    def _count(self, sizes: dict[object, int], storage: Storage, tensor: Tensor, version: int = 0) -> None:
+        """Where a repair keeps the old values too, each `version` of a storage takes memory of its own."""
         if storage.owner is Owner.PARAMETER:
             return
         # The key must not be an address, which a later storage could reuse.
         if storage.born >= self._first_serial or storage in self._unseen_births:
-            sizes[storage] = _bytes_of(storage, tensor)
+            sizes[storage, version] = _bytes_of(storage, tensor)
         else:
             viewed = viewed_bytes(tensor)
-            sizes[storage, tensor.storage_offset() if is_dense(tensor) else 0, viewed] = viewed
+            sizes[storage, version, tensor.storage_offset() if is_dense(tensor) else 0, viewed] = viewed
 
 
 def _bytes_of(storage: Storage, tensor: Tensor) -> int:

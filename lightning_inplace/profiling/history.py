@@ -1,4 +1,4 @@
-"""Medians over the batches measured."""
+"""Medians and the worst figures, over the batches measured."""
 
 from collections import defaultdict, deque
 from statistics import median, median_low
@@ -20,11 +20,15 @@ class History:
         self._names = names
         self._layers: defaultdict[str, deque[Layer]] = defaultdict(lambda: deque(maxlen=MOST_BATCHES))
         self._wholes: deque[Layer] = deque(maxlen=MOST_BATCHES)
+        self._worst: dict[str | None, tuple[int, int]] = {}  # None stands for the whole step
         self._has_succeeded = False
         self.latest: list[Layer] = []  # the last batch's figures
 
     def add(self, layers: dict[str, Layer], whole: Layer, failed: bool) -> None:
-        """A failed batch counts only until one succeeds, and only with its forward figures."""
+        """A failed batch counts only until one succeeds, and only with its forward figures. It can be the worst."""
+        for name, layer in (*layers.items(), (None, whole)):
+            saved, own_saved = self._worst.get(name, (0, 0))
+            self._worst[name] = max(saved, layer.saved_bytes), max(own_saved, layer.own_saved_bytes)
         if failed and self._has_succeeded:
             return
         if not self._has_succeeded:
@@ -49,15 +53,16 @@ class History:
         self.latest = list(layers.values())
 
     def layers(self) -> list[Layer]:
-        return [_median(samples) for samples in self._layers.values() if samples]
+        return [_median(samples, *self._worst[name]) for name, samples in self._layers.items() if samples]
 
     def whole_step(self) -> Layer | None:
-        return _median(self._wholes) if self._wholes else None
+        return _median(self._wholes, *self._worst[None]) if self._wholes else None
 
 
-def _median(samples: deque[Layer]) -> Layer:
+def _median(samples: deque[Layer], worst_saved_bytes: int, own_worst_saved_bytes: int) -> Layer:
     last = samples[-1]
     layer = Layer(last.name, module_class=last.module_class, parameter_bytes=last.parameter_bytes)
+    layer.worst_saved_bytes, layer.own_worst_saved_bytes = worst_saved_bytes, own_worst_saved_bytes
     for figures, middle in ((_TIMES, median), (_COUNTS, median_low)):
         for figure in figures:
             if values := [value for sample in samples if (value := getattr(sample, figure)) is not None]:

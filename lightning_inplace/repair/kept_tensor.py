@@ -17,6 +17,7 @@ from lightning_inplace._torch.tensors import (
     without_repeats,
 )
 from lightning_inplace.tracking.checksums import bits_of
+from lightning_inplace.tracking.own_copies import note_own_copy
 
 
 class KeptTensor:
@@ -59,6 +60,8 @@ class KeptTensor:
             # The alias remembers the storage and the shape, and has a version counter of its own.
             self.alias = self.tensor.data
             self.values = without_repeats(self.alias).clone()
+            if self.values.is_cuda:
+                note_own_copy(self.values)
 
     def is_lost(self) -> bool:
         changed = version_of(self.tensor) != self.version

@@ -111,6 +111,7 @@ class Instruments:
     def stop(self) -> None:
         self.pause()
         if self._holds_attributes:
+            self._observers.replace([])
             routing.restore_attributes(self)
             self._holds_attributes = False
 

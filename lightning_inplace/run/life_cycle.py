@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Sequence
+from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_inplace._torch.allocators import is_out_of_memory
 from lightning_inplace._torch.devices import is_capturing
 from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace.diagnosis.conflicts import distinct
@@ -16,7 +18,9 @@ from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.errors import InplaceError, add_advice, fault_behind, text_of
 from lightning_inplace.gaps import Gaps, logging_io_errors
 from lightning_inplace.options import Options
+from lightning_inplace.origins import is_plumbing
 from lightning_inplace.output import notices
+from lightning_inplace.output.memory_text import out_of_memory_notice
 from lightning_inplace.output.message import patch_text
 from lightning_inplace.profiling.profiler import Profiler
 from lightning_inplace.repair import stored
@@ -25,16 +29,17 @@ from lightning_inplace.repair.diff.batch import BatchLayout
 from lightning_inplace.repair.diff.source_fix import SourceFix
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.repairer import Repairer
-from lightning_inplace.report import Report, Status
+from lightning_inplace.report import Frame, Report, Status
 from lightning_inplace.run.findings import Findings
 from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.run.inquest import Inquest
 from lightning_inplace.run.instruments import Instruments, Records
+from lightning_inplace.run.measuring import Measuring
 from lightning_inplace.run.mending import Mending
 from lightning_inplace.run.ranks import Ranks
 from lightning_inplace.run.reporting import Reporting
 from lightning_inplace.source.source_file import Unprovable
-from lightning_inplace.text import short_path
+from lightning_inplace.text import location, short_path
 from lightning_inplace.tracking import routing
 from lightning_inplace.tracking.interception import Interception
 from lightning_inplace.tracking.ledger import Ledger
@@ -81,10 +86,11 @@ class Run:
         self._names = names = Names(self.ledger, model)
         self._records = records = Records(self.ledger, names)
         self._sites, self.patches, observers = Sites(names), PatchSet(names), Observers(self.gaps)
-        self._profiler = Profiler(self.ledger, names, observers)
+        self._observers, profiler = observers, Profiler(self.ledger, names, observers)
+        self._measuring = Measuring(profiler, ("",) if front_end.model_is_step else (), self.gaps)
         self.mending = Mending(self.ledger, names, self._sites, self.patches)
         self._reporting = Reporting(
-            front_end, options, self._sites, self.patches, records.uses, self._profiler, self.ranks, self.gaps
+            front_end, options, self._sites, self.patches, records.uses, profiler, self.ranks, self.gaps
         )
         self.findings = Findings(
             options.fix, self._sites, records, self.patches, self.mending, self._reporting, self.ranks, self.gaps
@@ -180,6 +186,7 @@ class Run:
         self.ledger.batch_start = self.ledger.update_start = self.ledger.serial
         self._records.lost_writes.take_faults()
         self.findings.discard()
+        self._measuring.discard()
         self._records.begin_batch()
 
     def intercept(
@@ -212,7 +219,11 @@ class Run:
             self._names.refresh()
             self._label_batch(batch)
             if profiles and self.options.profile and self.is_tracking:
-                observers = [self._profiler.begin(("",) if self._front_end.model_is_step else ()), *observers]
+                if batch is not None:
+                    self._measuring.note_input(batch[1].contents.tensors)
+                observers = [*self._measuring.begin(self.steps_done), *observers]
+            else:
+                observers = [*self._measuring.ongoing(), *observers]
         self._instruments.track(frame, observers)
 
     def pause(self, succeeded: bool = True) -> None:
@@ -221,7 +232,11 @@ class Run:
             self._note_compiled_code()
             self._instruments.pause()
             self._watched_batch = None
-            self._end_profile(succeeded)
+        self._measuring.pause(succeeded)
+
+    def await_optimizer(self) -> None:
+        """For a front end that pauses before the optimizer steps. What is allocated until then counts as its doing."""
+        self._observers.announce(self._observers.optimizer_started)
 
     def end_batch(self, completes_step: bool, is_empty: bool = False, step_label: int | None = None) -> None:
         """`step_label` is the step to file events under, if it is not the number of steps done."""
@@ -229,7 +244,7 @@ class Run:
         self._step_label = self.steps_done if step_label is None else step_label
         if self.is_tracking or self.mending.has_changed or self.findings.has_news:
             with without_function_modes():
-                self._finish_batch(is_empty, succeeded=True)
+                self._finish_batch(is_empty, error=None)
                 self._report_news()
                 if self.is_tracking and completes_step:
                     self._reporting.chart(max(self._step_label - 1, 0))
@@ -250,13 +265,13 @@ class Run:
         """
         is_success = error is None or (isinstance(error, SystemExit) and not error.code)
         if is_empty:
-            self._profiler.discard()
+            self._measuring.discard()
         self.pause(is_success)
         self._instruments.stop()
         routing.stop_listening(self._optimizer_stepped)
         self.repairer.end()
         self._reporting.report.has_ended = True
-        self._finish_batch(is_empty, is_success)
+        self._finish_batch(is_empty, None if is_success else error)
         if error is not None and not is_success:
             self._fail(error, list(notes))
             return
@@ -271,7 +286,9 @@ class Run:
         self._instruments.stop()
         routing.stop_listening(self._optimizer_stepped)
 
-    def model_called(self, call: Call) -> None:
+    def model_called(self, call: Call, arguments: object) -> None:
+        if self.is_tracking and not self._front_end.model_is_step:
+            self._measuring.note_input(arguments)
         self._loop.model_called(call)
 
     def graph_hints(self, error: BaseException) -> list[str]:
@@ -310,6 +327,7 @@ class Run:
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
         with without_function_modes():
             self.ledger.add_optimizer_step(optimizer, self._instruments.site_of_step(sys._getframe()))
+        self._observers.announce(self._observers.optimizer_stepped, optimizer)
         self._loop.optimizer_stepped(optimizer)
 
     def _awaits_backward(self) -> bool:
@@ -353,16 +371,11 @@ class Run:
                 self.add_note(_NOT_MEASURED)
                 self.gaps.add(_NOT_CHECKED)
 
-    def _end_profile(self, succeeded: bool) -> None:
-        if self._profiler.is_measuring:
-            with without_function_modes(), self.gaps.guarding("measure the layers"):
-                self._profiler.end(succeeded)
-
-    def _finish_batch(self, is_empty: bool, succeeded: bool) -> None:
+    def _finish_batch(self, is_empty: bool, error: BaseException | None) -> None:
         if is_empty:
-            self._profiler.discard()
-        self._end_profile(succeeded)
+            self._measuring.discard()
         self._note_compiled_code()
+        self._measuring.end(self._records.trace, self.skipped_compiled, error)
         self._reporting.report.model = self._names.model_classes() or self._reporting.report.model
         self._settle(exchanges=False)
         self.findings.revise_advice()
@@ -466,6 +479,8 @@ class Run:
             notes.append(f"the edit is proved, so there is a diff: {self._way_to_diff(folder)}")
         if fault is not None:
             self._complete_message(fault, error, notes, _report_in(folder))
+        elif self.is_tracking and is_out_of_memory(error):
+            notices.say(out_of_memory_notice(report, _line_of(error), folder and short_path(f"{folder}/report.json")))
 
     def _record_fault(self, fault: BaseException, notes: list[str]) -> list[str]:
         """Returns the notes that the error is to show."""
@@ -504,3 +519,9 @@ def _report_in(folder: str | None) -> str | None:
 def _describe(error: BaseException) -> str:
     text = error.torch_message if isinstance(error, InplaceError) and error.torch_message else text_of(error)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _line_of(error: BaseException) -> str:
+    """The innermost line of its traceback that is no framework's."""
+    lines = [Frame(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    return next((location(each) for each in reversed(lines) if not is_plumbing(each.file)), "")

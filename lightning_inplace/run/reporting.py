@@ -94,7 +94,7 @@ class Reporting:
 
     def chart(self, step: int) -> None:
         if not self._ranks.rank and (publisher := self._own_publisher()) is not None:
-            publisher.chart(self._profiler.latest_layers, step)
+            publisher.chart(self._profiler.latest_layers, step, self._profiler.peak.take_latest_bytes())
 
     def publish(self, step: int, for_the_job: bool = False) -> str | None:
         """Returns the folder, if the report was written. `for_the_job` has this rank write in the first one's stead."""

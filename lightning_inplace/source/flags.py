@@ -39,6 +39,31 @@ def idle_callers_look_safe(program: Program, module: str) -> bool:
     return True
 
 
+def idle_code_may_write(program: Program, module: str) -> bool:
+    """True if a write that has not run could reach the module's output: one on a branch, or another module's."""
+    writers = {write.place.module for trace in program.traces for each in trace.writes.values() for write in each}
+    flagged = (name for name, each in program.names.modules().items() if vars(each).get("inplace") is True)
+    if any(name not in writers for name in flagged):
+        return True
+    codes = {run.forward for trace in program.traces for run in trace.runs if run.forward is not None}
+    codes |= {code for call in program.calls_of(module) for code, _ in call.place.call.instructions}
+    for code in codes:
+        function = program.file(code.co_filename).function_of(code) if is_users(code.co_filename) else None
+        branches = (node for node in ast.walk(function) if isinstance(node, (ast.If, ast.IfExp))) if function else ()
+        if any(_is_write(node) and not program.runs_at(node) for branch in branches for node in ast.walk(branch)):
+            return True
+    return False
+
+
+def _is_write(node: ast.AST) -> bool:
+    match node:
+        case ast.AugAssign() | ast.Subscript(ctx=ast.Store()):
+            return True
+        case ast.Call(function, _, keywords):
+            return ast.unparse(function).endswith("_") or any(each.arg in ("inplace", "out") for each in keywords)
+    return False
+
+
 def _is_reached_by_idle_loop(program: Program, module: str) -> bool:
     """True if code that has not called the module takes its container apart, as a loop that collects features does."""
     calls = program.calls_of(module)

@@ -48,7 +48,7 @@ _WRAPPER = 2
 class Milestones(Protocol):
     """The moments that a run's life cycle needs to hear of. They come on the thread that started tracking."""
 
-    def model_called(self, call: Call) -> None:
+    def model_called(self, call: Call, arguments: object) -> None:
         """A module is about to run with grad enabled, outside every other module and every backward pass."""
 
     def backward_started(self) -> None: ...
@@ -151,7 +151,7 @@ class Interception(TorchFunctionMode):
         return stand_in_for(frame)(function, args, kwargs)
 
     def call_module(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        call = self._begin_call(state, args, sys._getframe(_WRAPPER + 1))
+        call = self._begin_call(state, args, kwargs, sys._getframe(_WRAPPER + 1))
         quiet_calls = self.coverage.quiet_calls
         if (
             quiet_calls
@@ -201,6 +201,7 @@ class Interception(TorchFunctionMode):
         """While no save is recorded, a step's writes can only matter as a whole, so the mode is lifted for them."""
         if not (self.state.passes or self._ledger.has_live_saves()):
             self._is_in_optimizer = self.place_mode(False)
+            self._observers.announce(self._observers.optimizer_started)
 
     def leave_optimizer(self) -> None:
         if self._is_in_optimizer:
@@ -288,7 +289,7 @@ class Interception(TorchFunctionMode):
         threads: EngineThreads | None = handed_value()
         return threads.state() if threads is not None and threads.owner is self else None
 
-    def _begin_call(self, state: ThreadState, args: Args, frame: FrameType) -> Call | None:
+    def _begin_call(self, state: ThreadState, args: Args, kwargs: Kwargs, frame: FrameType) -> Call | None:
         """None for a module that counts as part of its caller."""
         module, parent = args[0], state.call
         try:
@@ -302,7 +303,7 @@ class Interception(TorchFunctionMode):
         call = self._sites.call(parent, info, info.name, frame, state.anchor)
         call.flagged_input = id(args[1]) if module.__dict__.get("inplace") is True and len(args) > 1 else 0
         if not parent.path and not state.passes and is_grad_enabled():
-            self._milestones.model_called(call)
+            self._milestones.model_called(call, (args, kwargs))
         if self.coverage.scopes is None:
             info.was_tracked = True
         return call

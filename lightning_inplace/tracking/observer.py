@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace.gaps import Gaps
@@ -40,6 +41,12 @@ class Observer:
     def starting(self, operation: Operation) -> None:
         """An operation is about to run."""
 
+    def calling(self, operation: Operation) -> None:
+        """All preparations are made, and only the operation itself runs between this and `called`."""
+
+    def called(self, operation: Operation) -> None:
+        """The operation has returned or raised."""
+
     def writing(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
         """The operation is expected to write to this tensor, or has just handed it to code that may, such as NumPy."""
 
@@ -64,6 +71,12 @@ class Observer:
     def backward_ended(self, call: Call, completed: bool) -> None:
         """That pass has run to its end, or has raised."""
 
+    def optimizer_started(self) -> None:
+        """An optimizer is about to step, and its operations will not be seen."""
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        """An optimizer has stepped, seen or not."""
+
 
 @cache
 def _events_of(kind: type[Observer]) -> tuple[str, ...]:
@@ -82,6 +95,8 @@ class Observers:
     repeating: Event = ()
     repeated: Event = ()
     starting: Event = ()
+    calling: Event = ()
+    called: Event = ()
     writing: Event = ()
     saved: Event = ()
     wrote: Event = ()
@@ -90,6 +105,8 @@ class Observers:
     unpacked: Event = ()
     backward_started: Event = ()
     backward_ended: Event = ()
+    optimizer_started: Event = ()
+    optimizer_stepped: Event = ()
 
     def __init__(self, gaps: Gaps) -> None:
         self._gaps = gaps

@@ -142,6 +142,8 @@ class Recorder:
             # Hooks are on for one operation at a time, so they are always innermost and never in torch.func's way.
             if hook is not None:
                 push_hooks(hook, self._unpack)
+            if observers.calling:
+                observers.announce(observers.calling, operation)
             if retry is None:
                 result = site.stand_in(function, args, kwargs)
             else:
@@ -157,6 +159,8 @@ class Recorder:
             if hook is not None and (top := top_hooks()) is not None and top[0] is hook:
                 pop_hooks()
                 hook.operation = None
+            if observers.called:
+                observers.announce(observers.called, operation)
         began = perf_counter()
         with without_function_modes():
             self._conclude(operation, result, before, can_save and hook is None)

@@ -16,6 +16,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_inplace._torch import replacements as targets
+from lightning_inplace._torch.allocators import give_way
 from lightning_inplace._torch.replacements import AnyFunction, Handler, Replacements, is_compiled_entry
 from lightning_inplace._torch.state import handed_value, is_tracing
 from lightning_inplace.gaps import Gaps
@@ -49,14 +50,14 @@ _started: list[Interception] = []  # on all threads
 def replace_attributes(owner: object, gaps: Gaps) -> None:
     """They stay replaced between steps, because each change to a class of torch's empties Python's caches for it."""
     _note_missing(_ATTRIBUTES, gaps)
-    _note_missing(_COMPILER, gaps)
-    _COMPILER.acquire(owner)
+    _note_missing(_NEVER_LIFTED, gaps)
+    _NEVER_LIFTED.acquire(owner)
     _ATTRIBUTES.acquire(owner)
 
 
 def restore_attributes(owner: object) -> None:
     _ATTRIBUTES.release(owner)
-    _COMPILER.release(owner)
+    _NEVER_LIFTED.release(owner)
 
 
 def start(interception: Interception) -> None:
@@ -199,8 +200,8 @@ def _enter_compiled(caller: FrameType, runs_eagerly: bool) -> None:
     undo = ExitStack()
     _thread.compiled_call = id(caller), undo
     # The switch must stay until this call ends, even if the thread that wanted it stops tracking.
-    _COMPILER.acquire(undo)
-    undo.callback(_COMPILER.release, undo)
+    _NEVER_LIFTED.acquire(undo)
+    undo.callback(_NEVER_LIFTED.release, undo)
     undo.enter_context(_lifted())
     for other in list(_started):
         if other not in _thread.interceptions and (current is None or other is not current[0]):
@@ -224,6 +225,12 @@ def _exit_label(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
     """A step that raises does not get as far as saying that it has ended."""
     if _thread.interceptions and args[1] is not None:
         _thread.interceptions[-1].leave_optimizer()
+    return original(*args, **kwargs)
+
+
+def _start_users_profiler(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    """A thread can have only one profiler, and the one that measures the peak may be on."""
+    give_way()
     return original(*args, **kwargs)
 
 
@@ -257,12 +264,18 @@ _ATTRIBUTES = Replacements(
     }
     | ({targets.SAVE_FOR_BACKWARD: _routed(Interception.save_for_backward)} if targets.APPLY_IS_NATIVE else {})
 )
-_COMPILER = Replacements({targets.COMPILER_SWITCH: _switch_compiler})
+_NEVER_LIFTED = Replacements(
+    {
+        targets.COMPILER_SWITCH: _switch_compiler,
+        targets.PROFILER_START: _start_users_profiler,
+        targets.LEGACY_PROFILER_START: _start_users_profiler,
+    }
+)
 _OPTIMIZERS = Replacements({targets.OPTIMIZER_STEPPED: _optimizer_stepped})
 
 
 def _stop_in_forked_child() -> None:
-    for replacements in (_ATTRIBUTES, _COMPILER, _OPTIMIZERS):
+    for replacements in (_ATTRIBUTES, _NEVER_LIFTED, _OPTIMIZERS):
         replacements.reset()
     while _thread.interceptions:
         _thread.interceptions.pop().activate(False)

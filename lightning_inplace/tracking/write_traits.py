@@ -24,9 +24,8 @@ def traits_of(target: Tensor, arguments: Iterable[object]) -> WriteTraits:
     for each in arguments:
         if each is not target and isinstance(each, (float, complex, Tensor)):
             keeps_dtype = keeps_dtype and _keeps_dtype(target, each)
-    return WriteTraits(
-        copy_keeps_graph, keeps_dtype, keeps_dtype and target.is_contiguous() and not any_autocast_is_on()
-    )
+    is_plain = keeps_dtype and target.is_contiguous() and not any_autocast_is_on()
+    return WriteTraits(copy_keeps_graph, keeps_dtype, is_plain)
 
 
 def _keeps_dtype(target: Tensor, operand: Any) -> bool:

@@ -1,6 +1,9 @@
 """`print(report)`."""
 
+import pytest
+
 from lightning_inplace.report import AuditEntry, Conflict, Layer, Patch, Report, Site
+from lightning_inplace.text import fold_names
 
 
 def relu(index, line=10):
@@ -105,3 +108,16 @@ def test_no_text_can_drive_the_terminal():
     text = str(report)
     assert text.replace("\n", "").isprintable()
     assert r"\x1b[2J" in text
+
+
+@pytest.mark.parametrize(
+    ("names", "folded"),
+    [
+        ([f"{stage}.{block}.act" for stage in range(2) for block in range(3)], "{0,1}.{0,1,2}.act"),
+        (["0.0", "0.1", "1.0", "1.1", "1.2", "2.0", "2.1"], "{0,2}.{0,1}, 1.{0,1,2}"),
+        ([f"net.{index}" for index in (0, 1, 2, 3, 7, 8)], "net.{0,1,2,3,7,8}"),
+        ([f"net.{index}" for index in range(1, 12, 2)], "net.{1,3,...,11}"),
+    ],
+)
+def test_a_folded_name_covers_only_the_names_given(names, folded):
+    assert fold_names(names) == folded

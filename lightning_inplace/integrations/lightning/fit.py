@@ -78,10 +78,9 @@ class GuardedFit:
             self._step.before_backward(loss)
 
     def batch_ended(self) -> None:
-        trainer, self._is_in_batch = self._trainer, False
-        completes_step = (self._batch_index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+        self._is_in_batch = False
         self.run.pause()
-        self.run.end_batch(completes_step, step_label=trainer.global_step)
+        self.run.end_batch(self._completes_step(), step_label=self._trainer.global_step)
 
     def close(self, error: BaseException | None, notes: tuple[str, ...] = ()) -> None:
         if not self._is_closed:
@@ -120,7 +119,13 @@ class GuardedFit:
         if (run.is_tracking or run.is_watching) and run.ledger.has_live_saves():
             # Part of the graph has outlived the step, so the optimizer's writes may matter to the next.
             run.intercept(profiles=False)
+        elif run.is_tracking and self.model.automatic_optimization and self._completes_step():
+            run.await_optimizer()
         return result
+
+    def _completes_step(self) -> bool:
+        trainer = self._trainer
+        return (self._batch_index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
 
     def _keep_state(self, step: Step) -> Snapshot | None:
         run, trainer = self.run, self._trainer

@@ -1,0 +1,72 @@
+"""The peak and its savings as lines of plain text."""
+
+from lightning_inplace.report import Memory, Report, Saving
+from lightning_inplace.text import fold_names, printable, size
+
+_PHASES = {"forward": "the forward pass", "backward": "backward", "optimizer": "the optimizer's step"}
+_MOST_SAVINGS_IN_MESSAGE = 3
+_OTHER_WAYS = {
+    "activations": "A smaller batch, with gradient accumulation, or mixed precision would lower it.",
+    "optimizer state": "An optimizer with less state would lower it, as would sharding it over several devices.",
+    "parameters": "A smaller model or dtype would lower it, as would sharding it over several devices.",
+    "gradients": "Freezing some layers would lower it, as would sharding the model over several devices.",
+    "other": "Its largest part is inputs, buffers and temporary tensors.",
+}
+
+
+def memory_lines(memory: Memory) -> list[str]:
+    verb = "ran out of memory at" if memory.ran_out else "peak of"
+    lines = [f"{verb} {size(memory.peak_bytes)} on {memory.device}, in step {memory.step + 1}, in {_place(memory)}"]
+    lines.append(", ".join(f"{name} {size(nbytes)}" for name, nbytes in _parts(memory).items() if nbytes))
+    makers = [f"{_modules(each.modules, each.module_class)} {size(each.nbytes)}" for each in memory.largest_activations]
+    return [*lines, f"largest activations: {', '.join(makers)}"] if makers and memory.activation_bytes else lines
+
+
+def saving_lines(memory: Memory, savings: list[Saving]) -> list[str]:
+    if not savings:
+        largest = next(iter(_parts(memory)))
+        return ["No module would lower it by 2% or more, checkpointed or made in-place.", _OTHER_WAYS[largest]]
+    return [line for saving in savings for line in (_saving_heading(saving), f"  {printable(saving.advice)}")]
+
+
+def out_of_memory_notice(report: Report, where: str, report_path: str | None) -> str:
+    """`where` is the line that asked for the memory."""
+    memory, lines = report.memory, [f"out of memory{where and f' at {where}'}"]
+    if memory is None or not memory.ran_out:
+        lines.append("This batch's memory was not measured." + (" The worst batch that was had a" if memory else ""))
+    if memory is not None:
+        lines += [*memory_lines(memory), "what would lower it:"]
+        lines += [f"  {line}" for line in saving_lines(memory, report.savings[:_MOST_SAVINGS_IN_MESSAGE])]
+    return "\n  ".join([*lines, *([f"the report is in {printable(report_path)}"] if report_path else [])])
+
+
+def _parts(memory: Memory) -> dict[str, int]:
+    """Largest first."""
+    parts = {
+        "activations": memory.activation_bytes,
+        "parameters": memory.parameter_bytes,
+        "gradients": memory.gradient_bytes,
+        "optimizer state": memory.optimizer_bytes,
+        "other": memory.other_bytes,
+    }
+    return dict(sorted(parts.items(), key=lambda part: -part[1]))
+
+
+def _place(memory: Memory) -> str:
+    phase = _PHASES.get(memory.phase, printable(memory.phase))
+    has_module = memory.phase != "optimizer" and (memory.module or memory.module_class)
+    return f"{phase} of {_modules([memory.module], memory.module_class)}" if has_module else phase
+
+
+def _saving_heading(saving: Saving) -> str:
+    modules = _modules(saving.modules, saving.module_class)
+    if saving.action == "checkpoint":
+        return f"{size(saving.peak_bytes_saved)} less: checkpoint {modules}, for {saving.extra_ms:,.1f} ms more a batch"
+    return f"{size(saving.peak_bytes_saved)} less: make {modules} in-place"
+
+
+def _modules(names: list[str], module_class: str) -> str:
+    folded = fold_names(names)
+    if folded and module_class and folded != module_class:
+        return printable(f"{folded} ({module_class})")
+    return printable(folded or module_class) or "the loop's own code"

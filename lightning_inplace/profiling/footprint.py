@@ -1,0 +1,349 @@
+"""Follows one batch's memory, and makes its timeline.
+
+The allocator says how high each operation, backward pass and optimizer step goes above where it began. Where it
+began is the sum of the tensors that are known to be alive, unless the allocator keeps a total of its own.
+"""
+
+import sys
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_inplace._torch.allocators import NO_NODE, Allocator, Stretch, allocator_of, is_out_of_memory
+from lightning_inplace._torch.state import next_node_number
+from lightning_inplace._torch.tensors import (
+    base_of,
+    extent,
+    has_history,
+    is_dense,
+    node_of,
+    storage_bytes,
+    tensors_in,
+    viewed_bytes,
+)
+from lightning_inplace.profiling.holdings import Holdings
+from lightning_inplace.profiling.timeline import NEVER, Block, ModuleRun, Point, Timeline
+from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.observer import Observer
+from lightning_inplace.tracking.operations import BACKWARD, Operation
+from lightning_inplace.tracking.own_copies import own_bytes
+from lightning_inplace.tracking.places import Call
+from lightning_inplace.tracking.records import Owner, Save, Storage, Write
+
+_MOST_POINTS = 200_000
+_POINTS_BETWEEN_COUNTS = 200
+_PLAIN_VIEWS = ("View", "UnsafeView", "Reshape", "Permute", "Transpose")
+_IN_OPTIMIZER = object()
+
+_TOO_LONG = f"The peak was not measured in a batch of more than {_MOST_POINTS:,} operations."
+
+
+class Footprint(Observer):
+    """Measures one batch. `earlier` is the batch before, if that was measured: some of its tensors may live on."""
+
+    def __init__(self, ledger: Ledger, holdings: Holdings, earlier: "Footprint | None") -> None:
+        self._ledger, self._holdings, self._allocator = ledger, holdings, Allocator()
+        self.timeline = Timeline()
+        self.obstacle = ""  # why the timeline is not to be used
+        self._points, self._blocks = self.timeline.points, self.timeline.blocks
+        self._deaths: list[Block] = []
+        self._survivors: list[Block] = []
+        self._live = self._activations = self._gradients = self._state = self._counted_at = self._newest_node = 0
+        # For each storage from before the batch: its size, and the parts of it that were used.
+        self._older: dict[Storage, tuple[int, list[tuple[int, int, int]]]] = {}
+        self._first_uses: dict[Storage, int] = {}  # of each weight, by node
+        self._node_paths: list[tuple[int, tuple[str, ...]]] = []
+        self._open_runs: list[ModuleRun] = []
+        self._window: object = None  # whatever opened it
+        self._start = 0
+        self._awaiting_gradient: list[Tensor] = []
+        self._known_optimizers = set(map(id, holdings.optimizers()))
+        self._latest_error = 0
+        self._has_begun = False  # all that comes before may be the making of a data set or a model
+        for block in earlier.survivors() if earlier else ():
+            self._add_block(block.storage, block.nbytes, is_activation=False).born = -1
+
+    def entering(self, call: Call, args: tuple[Any, ...]) -> None:
+        if self._window is _IN_OPTIMIZER:
+            self.close_window()
+        if self._window is not None or self.obstacle:
+            return
+        tensors = tensors_in(args)
+        if not self._has_begun:
+            self._begin(tensors)
+        elif not self._open_runs and self._counted_at + _POINTS_BETWEEN_COUNTS < len(self._points):
+            self._count_holdings()
+        inputs = [self._ledger.storage_of(tensor) for tensor in tensors]
+        for tensor, storage in zip(tensors, inputs, strict=True):
+            self._note_older(tensor, storage)
+        if self._ledger.quiet_since:  # its operations are not seen one by one
+            self._open_window(call)
+            return
+        run = ModuleRun(call, len(self._points), next_node_number(), self._ledger.serial + 1, inputs)
+        if len(args) == 1 and type(args[0]) is Tensor and has_history(args[0]):
+            run.input_is_view = base_of(args[0]) is not args[0]
+            run.input_could_be_written = _could_be_written(args[0], inputs[0])
+        self._open_runs.append(run)
+
+    def leaving(self, call: Call, args: tuple[Any, ...], result: object) -> None:
+        if self._window is call:
+            self._close_with_point("forward", call.path)
+            for tensor in tensors_in(result):
+                self._note_new(tensor, self._ledger.storage_of(tensor), self._ledger.batch_start, is_activation=False)
+        elif self._window is None and self._open_runs and self._open_runs[-1].call is call:
+            run = self._open_runs.pop()
+            run.end_point, run.end_node = len(self._points), next_node_number()
+            run.outputs = [self._ledger.storage_of(tensor) for tensor in tensors_in(result)]
+            if result is not None:  # else it has raised
+                self.timeline.runs.append(run)
+
+    def calling(self, operation: Operation) -> None:
+        if self._window is _IN_OPTIMIZER:
+            self.close_window()
+        if self._window is not None or self.obstacle:
+            return
+        if not self._has_begun:
+            if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operation.tensors)):
+                return
+            self._begin(operation.tensors)
+        if operation.op is BACKWARD:
+            self._count_holdings()
+            weights = self._holdings.weights()
+            self._awaiting_gradient = [weight for weight in weights if weight.is_leaf and weight.grad is None]
+        self._open_window(operation.place)
+
+    def called(self, operation: Operation) -> None:
+        if self._window is not operation.place:
+            return
+        if operation.op is BACKWARD:
+            self._close_backward(operation.call.path)
+        else:
+            self._close_with_point("optimizer" if operation.place.in_optimizer else "forward", operation.call.path)
+
+    def saved(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
+        if self._window is not operation.place and (self._window is not None or not self._has_begun):
+            return
+        for each in tensors_in(kept):
+            storage = self._ledger.storage_of(each, operation)
+            self._note_saved(self._note_new(each, storage, operation.serial - 1, is_activation=True), save)
+
+    def wrote(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> None:
+        if self._window is not None or not self._has_begun:
+            return
+        self.timeline.last_writes[storage] = write.serial
+        for run in self._open_runs:
+            run.writes_older_tensors |= storage.born < run.first_serial
+        for save in operation.backed_up:  # with the diff applied, the step would hold as much
+            if save.backup is not None and (copy := save.backup.read()) is not None:
+                self._note_saved(self._note_new(copy, self._ledger.storage_of(copy), -1, is_activation=True), save)
+
+    def finished(self, operation: Operation, result: object) -> None:
+        if self._window is not None or not self._has_begun or self.obstacle or operation.op is BACKWARD:
+            return
+        place, outputs, before = operation.place, tensors_in(result, depth=2), self._activations
+        for tensor, storage in zip(outputs, operation.outputs, strict=False):
+            self._note_new(tensor, storage, operation.serial - 1, is_activation=tensor.requires_grad)
+        if self._points:
+            self._points[-1].activation_bytes += self._activations - before
+        has_nodes = place.end_node > place.first_node
+        if has_nodes:
+            self._node_paths.append((place.first_node, operation.call.path))
+        for run in self._open_runs if operation.statistics else ():
+            run.updates_statistics = True
+        # To pick a batch out of a data set, or to take a view of it, is no use of the whole.
+        is_use = has_nodes or (bool(self._open_runs) and not set(operation.outputs) & set(operation.storages))
+        for tensor, storage in zip(operation.tensors, operation.storages, strict=True) if is_use else ():
+            if storage.owner is Owner.PARAMETER or (tensor.requires_grad and storage not in self._blocks):
+                self._first_uses.setdefault(storage, place.first_node)
+            self._note_older(tensor, storage)
+
+    def unpacked(self, save: Save) -> None:
+        self._allocator.mark(save.place.first_node)
+
+    def optimizer_started(self) -> None:
+        if self._window is None and self._has_begun and not self.obstacle:
+            self._count_holdings()
+            self._open_window(_IN_OPTIMIZER)
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        if self._window not in (None, _IN_OPTIMIZER) or not self._has_begun or self.obstacle:
+            return
+        was_open, live = self._window is _IN_OPTIMIZER, self._live
+        allocated = self._close_with_point("optimizer", ()) if was_open else 0
+        self._count_holdings()
+        if id(optimizer) not in self._known_optimizers:  # what state it had already has been there all along
+            self._known_optimizers.add(id(optimizer))
+            earlier = max(sum(self._holdings.state_of([optimizer]).values()) - allocated - (live - self._live), 0)
+            for point in self._points:
+                point.optimizer_bytes += earlier
+                if self._allocator.allocated() is None:
+                    point.start, point.highest = point.start + earlier, point.highest + earlier
+        if self._points and self._points[-1].phase == "optimizer":
+            self._points[-1].optimizer_bytes = self._state
+
+    def close_window(self) -> None:
+        """For whatever has cut a window short, and for a wait on an optimizer that did not step."""
+        if self._window is not None:
+            self._close_with_point("optimizer" if self._window is _IN_OPTIMIZER else "forward", ())
+
+    def close(self) -> Timeline:
+        self.close_window()
+        self._bury()
+        weights, buffers = self._holdings.sizes(self._holdings.weights()), self._holdings.buffers()
+        timeline, held = self.timeline, weights.keys() | buffers.keys() | self._holdings.gradients().keys()
+        held |= self._holdings.state_of(self._holdings.optimizers()).keys()
+        older = [entry for storage, entry in self._older.items() if id(storage()) not in held]
+        timeline.parameter_bytes = sum(weights.values())
+        if self._allocator.allocated() is None:
+            made_here = {id(block()) for block in self._living()}  # a model that the batch has built counts already
+            timeline.constant_bytes = sum(size for key, size in (weights | buffers).items() if key not in made_here)
+            timeline.constant_bytes += sum(min(size, sum(nbytes for *_, nbytes in parts)) for size, parts in older)
+        self._survivors = [block for block in self._living() if id(block()) not in held]
+        return timeline
+
+    def survivors(self) -> list[Block]:
+        """Call it after `close`."""
+        return [block for block in self._survivors if block() is not None]
+
+    def _living(self) -> list[Block]:
+        return [block for block in self._blocks.values() if block.died == NEVER and block() is not None]
+
+    def _begin(self, tensors: list[Tensor]) -> None:
+        """Only now is the model sure to have been met, and to be on its device."""
+        holdings = self._holdings
+        holdings.device = holdings.main_device() or (tensors[0].device if tensors else holdings.device)
+        self._allocator = allocator_of(holdings.device)
+        self._count_holdings()
+
+    def _open_window(self, owner: object) -> None:
+        self._bury()
+        total = self._allocator.allocated()
+        known = self._live + self._gradients + self._state
+        self._start = known if total is None else total - own_bytes(self._holdings.device)
+        self._window = owner
+        if len(self._points) > _MOST_POINTS:
+            self._window, self.obstacle = None, _TOO_LONG
+        elif not self._allocator.open():
+            self._window, self.obstacle = None, self._allocator.why_closed
+
+    def _close_window(self) -> list[Stretch]:
+        stretches, self._window = self._allocator.close(), None
+        if not stretches:
+            self.obstacle = self._allocator.why_closed
+        return stretches
+
+    def _close_with_point(self, phase: str, path: tuple[str, ...]) -> int:
+        """Returns how much more is allocated than before."""
+        stretches = self._close_window()
+        highest = self._start + max((stretch.highest for stretch in stretches), default=0)
+        self._points.append(Point(phase, path, self._start, highest, self._activations, self._gradients, self._state))
+        self._note_if_ran_out()
+        return stretches[-1].last if stretches else 0
+
+    def _close_backward(self, path: tuple[str, ...]) -> None:
+        stretches, first = self._close_window(), len(self._points)
+        # Backward runs from the newest node down. So a node is done with once an older one has begun.
+        oldest_begun = list(accumulate((NEVER if each.node == NO_NODE else each.node for each in stretches), min))
+
+        def done_with(node: int) -> int:
+            return bisect_right(oldest_begun, -node, key=lambda number: -number)
+
+        freed, gained = [0] * (len(stretches) + 1), [0] * (len(stretches) + 1)
+        activations, gradients = self._activations, self._gradients
+        for block in self._bury():
+            block.died = first + done_with(block.oldest_saver)
+            freed[block.died - first] += block.nbytes if block.is_activation else 0
+        for weight in self._awaiting_gradient:
+            if weight.grad is not None:
+                made_at = done_with(self._first_uses.get(self._ledger.storage_of(weight), 0))
+                gained[max(made_at - 1, 0)] += sum(self._holdings.sizes([weight.grad]).values())
+        self._awaiting_gradient, level = [], self._start
+        for stretch, less, more in zip(stretches, freed, gained, strict=False):
+            activations, gradients = activations - less, gradients + more
+            maker = bisect_left(self._node_paths, stretch.node + 1, key=lambda entry: entry[0]) - 1
+            # The nodes that checkpointing makes in backward are newer than all, and count with the one that runs them.
+            path = self._node_paths[maker][1] if maker >= 0 and stretch.node < self._newest_node else path
+            highest = self._start + stretch.highest
+            self._points.append(
+                Point("backward", path, level, highest, activations, gradients, self._state, stretch.node)
+            )
+            level = self._start + stretch.last
+        self._note_if_ran_out()
+        self._count_holdings()
+
+    def _note_if_ran_out(self) -> None:
+        """Code that runs while the error is handled meets it again, and is not where the memory ran out."""
+        error = sys.exc_info()[1]
+        if error is not None and id(error) != self._latest_error and is_out_of_memory(error):
+            self._latest_error, self.timeline.failed_point = id(error), len(self._points) - 1
+
+    def _count_holdings(self) -> None:
+        """A block that has become a gradient or an optimizer's state counts as that from now on."""
+        gradients, state = self._holdings.gradients(), self._holdings.state_of(self._holdings.optimizers())
+        self._gradients, self._state = sum(gradients.values()), sum(state.values())
+        self._has_begun, self._counted_at, self._newest_node = True, len(self._points), next_node_number()
+        self._deaths += [block for block in self._living() if id(block()) in gradients or id(block()) in state]
+        self._bury()
+
+    def _note_new(self, tensor: Tensor, storage: Storage, born_after: int, is_activation: bool) -> Block | None:
+        block = self._blocks.get(storage)
+        is_new = block is None and storage.born > born_after and storage.owner is Owner.STEP
+        if is_new and storage not in self._older and tensor.device == self._holdings.device:
+            nbytes = storage_bytes(tensor) if is_dense(tensor) else viewed_bytes(tensor)
+            return self._add_block(storage, nbytes, is_activation)
+        return block
+
+    def _add_block(self, storage: Storage, nbytes: int, is_activation: bool) -> Block:
+        # The callback is not written in Python, because Ctrl-C is lost if it arrives inside one.
+        block = self._blocks[storage] = Block(storage(), self._deaths.append)
+        block.storage, block.nbytes, block.is_activation = storage, nbytes, is_activation
+        block.born = len(self._points) - (1 if self._window is None else 0)
+        self._live += nbytes
+        self._activations += nbytes if is_activation else 0
+        return block
+
+    def _note_saved(self, block: Block | None, save: Save) -> None:
+        if block is not None:
+            block.oldest_saver = min(block.oldest_saver, save.place.first_node)
+            block.newest_saver = max(block.newest_saver, save.place.first_node)
+            if not block.is_activation and block.died == NEVER and block.born >= 0:
+                block.is_activation = True
+                self._activations += block.nbytes
+
+    def _note_older(self, tensor: Tensor, storage: Storage) -> None:
+        """A tensor from before the batch counts only with the parts that the batch uses."""
+        if storage in self._blocks or storage.owner is Owner.PARAMETER or tensor.device != self._holdings.device:
+            return
+        nbytes = viewed_bytes(tensor)
+        first, end = (int(tensor.storage_offset()), extent(tensor)) if is_dense(tensor) else (0, nbytes)
+        parts = self._older.setdefault(storage, (storage_bytes(tensor), []))[1]
+        if not any(
+            start <= first and end <= stop and nbytes <= size for start, stop, size in (*parts[:4], *parts[-4:])
+        ):
+            parts.append((first, end, nbytes))
+
+    def _bury(self) -> list[Block]:
+        """Takes the blocks that have been freed out of the sums, and returns them."""
+        buried = []
+        while self._deaths:
+            block = self._deaths.pop()
+            if block.died == NEVER:
+                block.died = len(self._points)
+                self._live -= block.nbytes
+                self._activations -= block.nbytes if block.is_activation else 0
+                buried.append(block)
+        return buried
+
+
+def _could_be_written(tensor: Tensor, storage: Storage) -> bool:
+    """Autograd refuses a write to many kinds of view, so only the plainest, of a whole tensor, will do."""
+    if not is_dense(tensor) or viewed_bytes(tensor) != storage_bytes(tensor) or viewed_bytes(tensor) != tensor.nbytes:
+        return False
+    base = base_of(tensor)
+    if base is tensor:
+        return True
+    return has_history(base) and storage.origin is None and node_of(tensor).name().startswith(_PLAIN_VIEWS)

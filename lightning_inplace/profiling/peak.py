@@ -1,0 +1,117 @@
+"""The peak of a whole run: which batches to measure, and which of them was the worst."""
+
+from collections import defaultdict
+from dataclasses import asdict
+
+from lightning_inplace.options import DEFAULT_STEPS
+from lightning_inplace.profiling.footprint import Footprint
+from lightning_inplace.profiling.holdings import Holdings
+from lightning_inplace.profiling.savings import LEAST_SHARE_OF_PEAK, Savings
+from lightning_inplace.profiling.timeline import Timeline
+from lightning_inplace.report import Activations, Layer, Memory, Saving
+from lightning_inplace.source.trace import Trace
+from lightning_inplace.text import family_of
+from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.naming import Names
+
+_MOST_EARLY_BATCHES = 100
+_GROWTH_WORTH_MEASURING = 1.02
+_MOST_ACTIVATIONS = 3
+_COMPILED = "On a CPU, the peak is not measured in a batch that runs compiled code."
+
+
+class Peak:
+    """Measures each batch of the first steps. After those, only one that is larger than all before, or follows one."""
+
+    def __init__(self, ledger: Ledger, names: Names) -> None:
+        self._ledger, self._names, self._holdings = ledger, names, Holdings(ledger, names)
+        self.footprint: Footprint | None = None
+        self._earlier: Footprint | None = None
+        self._step = self._batches = self._most_input_bytes = self._most_saved_bytes = 0
+        self._is_due = False
+        self._worst: tuple[Timeline, Trace] | None = None  # until its savings are worked out
+        self._savings: list[Saving] = []
+        self._uncharted_bytes: int | None = None
+        self.memory: Memory | None = None
+        self.notes: list[str] = []
+
+    def begin(self, step: int, input_bytes: int) -> None:
+        """Does nothing if the batch has begun already, as when an optimizer calls its closure again."""
+        if self.footprint is not None:
+            return
+        is_early = step < DEFAULT_STEPS and self._batches < _MOST_EARLY_BATCHES
+        is_larger = input_bytes > _GROWTH_WORTH_MEASURING * self._most_input_bytes
+        earlier, self._earlier = self._earlier, None
+        if is_early or is_larger or self._is_due:
+            self._most_input_bytes, self._is_due = max(input_bytes, self._most_input_bytes), False
+            self._step, self._batches = step, self._batches + 1
+            self.footprint = Footprint(self._ledger, self._holdings, earlier)
+
+    def note_saved_bytes(self, nbytes: int) -> None:
+        """A batch can grow while its input does not, as when a layer unfreezes. Then the next one is measured."""
+        self._is_due |= self.footprint is None and nbytes > _GROWTH_WORTH_MEASURING * self._most_saved_bytes
+        self._most_saved_bytes = max(nbytes, self._most_saved_bytes)
+
+    def pause(self) -> None:
+        if self.footprint is not None:
+            self.footprint.close_window()
+
+    def discard(self) -> None:
+        self.pause()
+        self.footprint = None
+
+    def end(self, trace: Trace, has_compiled_code: bool, ran_out: bool) -> None:
+        footprint, self.footprint = self.footprint, None
+        if footprint is None:
+            return
+        timeline, device = footprint.close(), self._holdings.device
+        obstacle = footprint.obstacle or (_COMPILED if has_compiled_code and device.type == "cpu" else "")
+        if obstacle and obstacle not in self.notes:
+            self.notes.append(obstacle)
+        has_moved = self._holdings.main_device() not in (None, device)
+        if obstacle or has_moved or not timeline.points or (ran_out and timeline.failed_point < 0):
+            return
+        self._earlier, timeline.ran_out = footprint, ran_out
+        self._uncharted_bytes = max(timeline.peak_bytes(), self._uncharted_bytes or 0)
+        if ran_out or self.memory is None or timeline.peak_bytes() > self.memory.peak_bytes:
+            self._worst, self.memory = (timeline, trace), self._memory_of(timeline)
+
+    def take_latest_bytes(self) -> int | None:
+        """The peak of the batches that were measured since the last call."""
+        latest, self._uncharted_bytes = self._uncharted_bytes, None
+        return latest
+
+    def savings(self, layers: list[Layer]) -> list[Saving]:
+        if self._worst is not None:
+            worst, self._worst, self._savings = self._worst, None, []
+            self._savings = Savings(*worst, self._names, layers).best()
+        return self._savings
+
+    def _memory_of(self, timeline: Timeline) -> Memory:
+        index = timeline.peak_index()
+        parts = timeline.parts_at(index)
+        return Memory(
+            **asdict(parts),
+            peak_bytes=parts.total_bytes,
+            module_class=self._class_name(parts.module) if timeline.points[index].path else "",
+            device=str(self._holdings.device),
+            step=self._step,
+            ran_out=timeline.ran_out,
+            timeline=timeline.thinned(),
+            largest_activations=self._largest_activations(timeline, index),
+        )
+
+    def _largest_activations(self, timeline: Timeline, index: int) -> list[Activations]:
+        sizes = timeline.activations_at(index)
+        families: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for name in sizes:
+            if name is not None:
+                families[family_of(name), self._class_name(name)].append(name)
+        found = [Activations(names, cls, sum(map(sizes.__getitem__, names))) for (_, cls), names in families.items()]
+        found.append(Activations([], "", sizes[None]))
+        found.sort(key=lambda each: -each.nbytes)
+        return [each for each in found[:_MOST_ACTIVATIONS] if each.nbytes > LEAST_SHARE_OF_PEAK * timeline.peak_bytes()]
+
+    def _class_name(self, module: str) -> str:
+        cls = self._names.class_of(module)
+        return cls.__name__ if cls else ""

@@ -1,0 +1,83 @@
+"""Works out the peak that a batch would have had with some modules checkpointed, or made in-place.
+
+The whole timeline is worked out again, because the peak moves to wherever the memory is then highest.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import accumulate
+
+from lightning_inplace.profiling.timeline import NEVER, Block, ModuleRun, Timeline
+
+# Backward copies the gradient of a view that was written to, twice.
+_COPIES_FOR_A_VIEW = 2
+
+
+class WhatIf:
+    """Each method returns the bytes by which the peak would fall."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline, self._points = timeline, timeline.points
+        self._blocks = sorted(timeline.blocks.values(), key=lambda block: block.born)
+        self._nodes = sorted((point.node, index) for index, point in enumerate(self._points) if point.node >= 0)
+
+    def checkpointed(self, runs: Iterable[ModuleRun]) -> int:
+        changes, recomputations = self._no_changes(), []
+        for run in runs:
+            backward = self._backward_of(run)
+            if backward is None and not self._timeline.ran_out:
+                continue
+            begins, ends = backward or (NEVER, NEVER)
+            made = self._made_in(run)
+            for block in made:
+                is_kept_for_itself = 0 <= block.newest_saver < run.end_node and block.storage not in run.outputs
+                if is_kept_for_itself:  # it would last only until the next operation has used it
+                    self._change(changes, min(block.born + 2, run.end_point), min(begins, block.died), -block.nbytes)
+            for kept in filter(None, map(self._timeline.blocks.get, set(run.inputs))):
+                self._change(changes, kept.died, ends, kept.nbytes)
+            if forward := self._points[run.first_point : run.end_point]:
+                growth = max(point.highest for point in forward) - forward[0].start
+                if backward is None:  # it would come back to where it was in the forward pass
+                    recomputations.append((run.first_point, forward[0].start + growth))
+                else:
+                    counted = sum(block.nbytes for block in made if block.died > begins)
+                    recomputations.append((begins, self._points[begins].start + growth - counted))
+        return self._fall(changes, recomputations)
+
+    def in_place(self, runs: Iterable[ModuleRun]) -> int:
+        changes = self._no_changes()
+        for run in runs:
+            given, made = (self._timeline.blocks[storages[0]] for storages in (run.inputs, run.outputs))
+            self._change(changes, made.born, min(given.died, made.died), -made.nbytes)
+            if run.input_is_view and (backward := self._backward_of(run)) is not None:
+                self._change(changes, *backward, _COPIES_FOR_A_VIEW * made.nbytes)
+        return self._fall(changes, [])
+
+    def _backward_of(self, run: ModuleRun) -> tuple[int, int] | None:
+        """The first point at which backward runs one of the call's nodes, and the point after the last."""
+        first, end = bisect_left(self._nodes, (run.first_node,)), bisect_left(self._nodes, (run.end_node,))
+        indices = [index for _, index in self._nodes[first:end]]
+        return (min(indices), max(indices) + 1) if indices else None
+
+    def _made_in(self, run: ModuleRun) -> list[Block]:
+        first, end = (
+            bisect_left(self._blocks, point, key=lambda block: block.born) for point in (run.first_point, run.end_point)
+        )
+        return self._blocks[first:end]
+
+    def _no_changes(self) -> list[int]:
+        return [0] * (len(self._points) + 1)
+
+    def _change(self, changes: list[int], first: int, end: int, nbytes: int) -> None:
+        """Notes only where the change begins and ends, so a long one costs no more than a short one."""
+        end = min(end, len(self._points))
+        if first < end:
+            changes[max(first, 0)] += nbytes
+            changes[end] -= nbytes
+
+    def _fall(self, changes: list[int], added_points: list[tuple[int, int]]) -> int:
+        shifts, peak = list(accumulate(changes)), self._timeline.peak_index()
+        levels = [point.highest + shift for point, shift in zip(self._points, shifts, strict=False)]
+        if self._timeline.ran_out:  # what came before has fitted
+            levels = [levels[peak]]
+        return self._points[peak].highest - max([*levels, *(level + shifts[index] for index, level in added_points)])
