@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 
 from lightning_inplace import environment
@@ -10,12 +11,17 @@ from lightning_inplace.integrations.command.script import TrackedScript
 from lightning_inplace.options import DEFAULT_STEPS, Options, absolute_folder, parse_every, parse_steps
 
 _USAGE = """%(prog)s [options] SCRIPT [ARGS ...]
-       %(prog)s [options] -m MODULE [ARGS ...]"""
+       %(prog)s [options] -m MODULE [ARGS ...]
+       %(prog)s show RUN
+       %(prog)s compare BEFORE AFTER"""
 
 _DESCRIPTION = """\
 Runs a training script as Python would, and names the lines behind PyTorch's
 "modified by an inplace operation" error. The script needs no edit, and may use
-plain PyTorch, Lightning, Fabric, Accelerate or Hugging Face's Trainer."""
+plain PyTorch, Lightning, Fabric, Accelerate or Hugging Face's Trainer.
+
+show prints a stored report, and compare prints what changed between two. If the
+working directory has a script of either name, the script is run instead."""
 
 _EPILOG = """\
 Options go before SCRIPT. What follows it is passed to the script, and the exit
@@ -24,10 +30,17 @@ status is the script's own.
 examples:
   lightning-inplace train.py --lr 0.01
   lightning-inplace --fix --steps 50 -m project.train
-  torchrun --nproc-per-node 2 -m lightning_inplace train.py"""
+  torchrun --nproc-per-node 2 -m lightning_inplace train.py
+  lightning-inplace compare inplace inplace/run_2"""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0] in ("show", "compare") and not _is_script(arguments[0]):
+        from lightning_inplace.integrations.command import stored_runs
+
+        stored_runs.main(arguments)
+        return
     parser = _parser()
     given = parser.parse_args(arguments)
     command = given.command[1:] if given.command[:1] == ["--"] else given.command
@@ -41,6 +54,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(str(error))
     with launcher.hidden_from_tracebacks(), script:
         (launcher.run_module if given.is_module else launcher.run_script)(command[0], command[1:])
+
+
+def _is_script(path: str) -> bool:
+    """Python runs a file, or a folder that has a main module."""
+    if os.path.isdir(path):
+        return any(os.path.isfile(os.path.join(path, name)) for name in ("__main__.py", "__main__.pyc"))
+    return os.path.exists(path)
 
 
 def _parser() -> argparse.ArgumentParser:

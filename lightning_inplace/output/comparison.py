@@ -1,0 +1,209 @@
+"""What changed between two runs, as plain data for the `compare` command and the In-place tab."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import PureWindowsPath
+
+from lightning_inplace.output.findings import Finding, fold
+from lightning_inplace.output.tables import outcome
+from lightning_inplace.report import Layer, Report, Site, Status
+from lightning_inplace.text import plural
+
+PARTS = {
+    "parameter_bytes": "parameters",
+    "gradient_bytes": "gradients",
+    "optimizer_bytes": "optimizer state",
+    "activation_bytes": "activations",
+    "other_bytes": "other",
+}
+# The median of fewer batches than this still holds the first, which pays for warming up.
+_FEWEST_WARM_BATCHES = 3
+
+
+class Fate(StrEnum):
+    """What became of a finding, in the order shown."""
+
+    NEW = "new"
+    OPEN_AGAIN = "open again"
+    STILL_OPEN = "still open"
+    NOT_SEEN = "not seen"  # absent from a run that may not have reached it
+    NEW_REPAIRED = "new, repaired"
+    REPAIRED = "repaired"
+    STILL_REPAIRED = "still repaired"
+    GONE = "gone"
+
+
+@dataclass
+class Change:
+    """One figure in both runs, or None where it was not measured. `difference` is None if it would mislead."""
+
+    before: float | None
+    after: float | None
+    difference: float | None
+
+
+@dataclass
+class Total:
+    """A figure of the whole step. One that `is_part` is a share of the peak."""
+
+    title: str
+    change: Change
+    is_time: bool = False
+    is_part: bool = False
+
+
+@dataclass
+class LayerChange:
+    """One module in both runs, children included. `only_in` is "before" or "after" if the other run lacks it."""
+
+    name: str
+    module_class: str
+    only_in: str
+    saved_bytes: Change
+    worst_saved_bytes: Change
+    forward_ms: Change
+    backward_ms: Change
+
+
+@dataclass
+class Comparison:
+    """`layers` come in the order of how much their own memory changed, and then their own time."""
+
+    warnings: list[str]
+    findings: list[tuple[Fate, Finding]]
+    totals: list[Total]
+    layers: list[LayerChange]
+
+
+def compare(before: Report, after: Report) -> Comparison:
+    is_warm = not (cold_times(before) or cold_times(after))
+    return Comparison(
+        _warnings(before, after),
+        _findings(before, after),
+        _totals(before, after, is_warm),
+        _layers(before, after, is_warm),
+    )
+
+
+def standing(report: Report) -> str:
+    """The outcome, and whether it is final."""
+    if not is_unfinished(report):
+        return outcome(report)
+    return f"not finished: {outcome(report)}" + (" so far" if report.tracked_batches or report.conflicts else "")
+
+
+def is_unfinished(report: Report) -> bool:
+    """The run is still going, or it was killed. The report cannot tell which."""
+    return report.has_ended is False and report.status != Status.FAILED
+
+
+def cold_times(report: Report) -> str:
+    """What the run's times come from, if that is too little to trust."""
+    measured = report.tracked_batches - (report.status == Status.FAILED)
+    if measured >= _FEWEST_WARM_BATCHES or not (report.layers or report.whole_step):
+        return ""
+    return "one cold batch" if measured <= 1 else f"{plural(measured, 'batch')}, one of them cold"
+
+
+def _warnings(before: Report, after: Report) -> list[str]:
+    warnings = []
+    for side, report in (("before", before), ("after", after)):
+        if source := cold_times(report):
+            warnings.append(f"The times {side} come from {source}, which pays for warming up. They are not compared.")
+        if report.memory is None:
+            warnings.append(f"The peak was not measured in the run {side}.")
+        elif report.memory.ran_out:
+            warnings.append(f"The run {side} ran out of memory, so it needed more than the peak shown.")
+        elif _is_cut_short(report):
+            warnings.append(f"The run {side} failed in its first batch, so its peak is not that of a whole step.")
+    if before.memory and after.memory and before.memory.device != after.memory.device:
+        warnings.append(f"The runs used different devices: {before.memory.device} and {after.memory.device}.")
+    if before.model and after.model and before.model != after.model:
+        warnings.append(f"The runs trained different models: {before.model} and {after.model}.")
+    return warnings
+
+
+def _is_cut_short(report: Report) -> bool:
+    ran_out = report.memory is not None and report.memory.ran_out
+    return ran_out or (report.status == Status.FAILED and report.tracked_batches <= 1)
+
+
+def _findings(before: Report, after: Report) -> list[tuple[Fate, Finding]]:
+    unmatched = [(finding, _causes(finding)) for finding in fold(before.conflicts)]
+    fates = []
+    for finding in fold(after.conflicts):
+        causes, is_repaired = _causes(finding), finding.first.repaired
+        twins = [pair for pair in unmatched if pair[1] & causes]
+        if not twins:
+            fates.append((Fate.NEW_REPAIRED if is_repaired else Fate.NEW, finding))
+            continue
+        twin = max(twins, key=lambda pair: pair[0].write_modules == finding.write_modules)
+        unmatched.remove(twin)
+        if twin[0].first.repaired:
+            fates.append((Fate.STILL_REPAIRED if is_repaired else Fate.OPEN_AGAIN, finding))
+        else:
+            fates.append((Fate.REPAIRED if is_repaired else Fate.STILL_OPEN, finding))
+    may_have_missed = after.status == Status.FAILED or after.unchecked or is_unfinished(after)
+    absent = Fate.NOT_SEEN if may_have_missed or not after.tracked_batches else Fate.GONE
+    fates += [(absent, finding) for finding, _ in unmatched]
+    return sorted(fates, key=lambda pair: list(Fate).index(pair[0]))
+
+
+def _causes(finding: Finding) -> set[tuple[object, ...]]:
+    return {(each.kind, each.carrier, _code_at(each.write), _code_at(each.save)) for each in finding.conflicts}
+
+
+def _code_at(site: Site | None) -> tuple[object, ...] | None:
+    """An edit between the runs moves lines, and another machine has other folders, so a site is known by its text."""
+    if site is None:
+        return None
+    text = site.frames[0].source.strip()
+    return PureWindowsPath(site.file).name, text or site.line, site.op, site.module_class
+
+
+def _totals(before: Report, after: Report, is_warm: bool) -> list[Total]:
+    is_whole = not (_is_cut_short(before) or _is_cut_short(after))
+    steps = before.whole_step, after.whole_step
+    totals = [
+        Total("peak memory", _change(before.memory, after.memory, "peak_bytes", is_whole)),
+        *(Total(PARTS[part], _change(before.memory, after.memory, part, is_whole), is_part=True) for part in PARTS),
+        Total("kept for backward", _change(*steps, "saved_bytes")),
+        Total("kept in the worst batch", _change(*steps, "worst_saved_bytes")),
+        Total("forward", _change(*steps, "forward_ms", is_warm), is_time=True),
+        Total("backward", _change(*steps, "backward_ms", is_warm), is_time=True),
+    ]
+    return [total for total in totals if total.change.before is not None or total.change.after is not None]
+
+
+def _layers(before: Report, after: Report, is_warm: bool) -> list[LayerChange]:
+    old, new = ({layer.name: layer for layer in report.layers} for report in (before, after))
+
+    def weight(name: str) -> tuple[float, ...]:
+        first, second = old.get(name, Layer(name)), new.get(name, Layer(name))
+        own_ms = second.own_forward_ms + second.own_backward_ms - first.own_forward_ms - first.own_backward_ms
+        return (
+            abs(second.own_saved_bytes - first.own_saved_bytes),
+            abs(second.saved_bytes - first.saved_bytes),
+            abs((second.worst_saved_bytes or 0) - (first.worst_saved_bytes or 0)),
+            abs(own_ms) if is_warm else 0,
+        )
+
+    return [
+        LayerChange(
+            name,
+            (new.get(name) or old[name]).module_class,
+            "after" if name not in old else "before" if name not in new else "",
+            _change(old.get(name), new.get(name), "saved_bytes"),
+            _change(old.get(name), new.get(name), "worst_saved_bytes"),
+            _change(old.get(name), new.get(name), "forward_ms", is_warm),
+            _change(old.get(name), new.get(name), "backward_ms", is_warm),
+        )
+        for name in sorted(new | old, key=weight, reverse=True)
+    ]
+
+
+def _change(before: object, after: object, figure: str, is_fair: bool = True) -> Change:
+    old, new = getattr(before, figure, None), getattr(after, figure, None)
+    if figure.endswith("_ms"):  # a pass that never ran is stored as taking no time
+        old, new = old or None, new or None
+    return Change(old, new, new - old if is_fair and old is not None and new is not None else None)

@@ -1,0 +1,64 @@
+"""The one comparison behind the `compare` command and the tab."""
+
+from dataclasses import replace
+
+import pytest
+
+from lightning_inplace.output.comparison import compare
+from lightning_inplace.report import Conflict, Frame, Layer, Memory, Report, Site
+
+
+def fault(line=5, source="x *= 2", file="/here/model.py", repaired=False):
+    site = Site(file, line, op="mul_", stack=[Frame(file, line, source=source)])
+    return Conflict("augmented_assignment", site, None, repaired=repaired)
+
+
+def run(*conflicts, **fields):
+    return Report(list(conflicts), **{"tracked_batches": 5} | fields)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "fates"),
+    [
+        (run(fault()), run(), ["gone"]),
+        (run(fault()), run(fault(line=9, file="/there/model.py")), ["still open"]),
+        (run(fault()), run(fault(repaired=True)), ["repaired"]),
+        (run(fault(repaired=True)), run(fault()), ["open again"]),
+        (run(fault()), run(fault(source="y *= 3")), ["new", "gone"]),
+        (run(fault(), fault(line=7)), run(fault()), ["still open", "gone"]),
+        (run(fault()), run(status="failed"), ["not seen"]),
+        (run(fault()), run(has_ended=False), ["not seen"]),
+        (run(fault()), run(unchecked=["A gap."]), ["not seen"]),
+        (run(fault()), run(tracked_batches=0), ["not seen"]),
+    ],
+)
+def test_what_became_of_each_fault(before, after, fates):
+    assert [fate for fate, _ in compare(before, after).findings] == fates
+
+
+@pytest.mark.parametrize(("batches", "warning"), [(1, "one cold batch"), (2, "one of them cold"), (3, None)])
+def test_cold_times_are_not_compared(batches, warning):
+    before = run(layers=[Layer("fc", forward_ms=250.0)], tracked_batches=batches, memory=Memory())
+    comparison = compare(before, run(layers=[Layer("fc", forward_ms=9.0)], memory=Memory()))
+    assert [warning in each for each in comparison.warnings] == ([True] if warning else [])
+    assert comparison.layers[0].forward_ms.difference == (None if warning else -241)
+
+
+def test_a_peak_that_was_cut_short_is_not_compared():
+    whole = run(memory=Memory(peak_bytes=100))
+    assert compare(whole, run(memory=Memory(peak_bytes=60))).totals[0].change.difference == -40
+    ran_out = run(memory=Memory(peak_bytes=60, ran_out=True), status="failed")
+    for cut_short in (ran_out, replace(whole, status="failed", tracked_batches=1)):
+        comparison = compare(whole, cut_short)
+        assert (comparison.totals[0].change.difference, len(comparison.warnings)) == (None, 1)
+
+
+def test_the_layer_whose_own_memory_changed_most_comes_first():
+    before = [Layer("", saved_bytes=90), Layer("old", own_saved_bytes=10), Layer("act", own_saved_bytes=80)]
+    layers = compare(run(layers=before), run(layers=[Layer(""), Layer("act"), Layer("new", own_saved_bytes=5)])).layers
+    assert [(each.name, each.only_in) for each in layers] == [
+        ("act", ""),
+        ("old", "before"),
+        ("new", "after"),
+        ("", ""),
+    ]
