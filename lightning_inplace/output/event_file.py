@@ -4,6 +4,7 @@ import io
 import os
 import socket
 import uuid
+from collections.abc import Callable
 from time import monotonic, time
 
 import fsspec
@@ -16,10 +17,13 @@ _FLUSH_SECONDS = 10
 
 
 class EventFile:
-    """Writes on the caller's thread. TensorBoard's own writer has a worker, which can miss reporting a full disk."""
+    """Writes on the caller's thread. TensorBoard's own writer has a worker, which can miss reporting a full disk.
 
-    def __init__(self, logdir: str) -> None:
-        self._filesystem, self._folder = fsspec.url_to_fs(logdir)
+    `logdir` may be a function, for a run whose files can move.
+    """
+
+    def __init__(self, logdir: str | Callable[[], str]) -> None:
+        self._logdir = logdir if callable(logdir) else lambda: logdir
         self._name = (
             f"events.out.tfevents.{int(time()):010d}.{socket.gethostname()}.{os.getpid()}.{uuid.uuid4().hex[:8]}"
         )
@@ -40,10 +44,11 @@ class EventFile:
         records = io.BytesIO()
         for event in events:
             RecordWriter(records).write(event.SerializeToString())
-        self._filesystem.makedirs(self._folder, exist_ok=True)
+        filesystem, folder = fsspec.url_to_fs(self._logdir())
+        filesystem.makedirs(folder, exist_ok=True)
         self._flushes += 1
-        if isinstance(self._filesystem, LocalFileSystem):
-            with self._filesystem.open(f"{self._folder}/{self._name}", "ab") as file:
+        if isinstance(filesystem, LocalFileSystem):
+            with filesystem.open(f"{folder}/{self._name}", "ab") as file:
                 file.write(records.getvalue())
         else:  # an object cannot be appended to, and TensorBoard reads a folder's files in the order of their names
-            self._filesystem.pipe_file(f"{self._folder}/{self._name}.{self._flushes:08d}", records.getvalue())
+            filesystem.pipe_file(f"{folder}/{self._name}.{self._flushes:08d}", records.getvalue())

@@ -1,8 +1,10 @@
 """Writes a run's report and figures as TensorBoard events."""
 
+import base64
 import re
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from time import time
 from typing import Protocol
 
@@ -10,15 +12,18 @@ from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR, Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from lightning_inplace.output import tables
+from lightning_inplace.output.comparison import standing
 from lightning_inplace.output.event_file import EventFile
 from lightning_inplace.output.message import describe
-from lightning_inplace.output.tags import ANNOUNCEMENT_TAG, PLUGIN_NAME, REPORT_TAG
+from lightning_inplace.output.tags import ANNOUNCEMENT_TAG, PLUGIN_NAME, REPORT_TAG, Announcement
 from lightning_inplace.report import Layer, Report
 from lightning_inplace.text import printable
 
 _MOST_CHARTED_LAYERS = 16
 _CHARTED_FIGURES = ("forward_ms", "backward_ms", "saved_bytes", "output_bytes", "allocated_bytes")
 _MOST_TEXT_ITEMS = 200
+# A diff may end in a blank line of context, which is lost from the end of a page or a selection.
+_AFTER_DIFF = "End of the diff. Copy this line too, or take the exact bytes from fix.diff or the In-place tab."
 
 
 class FileWriter(Protocol):
@@ -35,7 +40,13 @@ class EventLog:
     TensorBoard may follow only the last event file in a folder, so a folder that has a writer must not get a second.
     """
 
-    def __init__(self, logdir: str, sink: Callable[[], FileWriter] | None = None) -> None:
+    def __init__(
+        self,
+        logdir: str | Callable[[], str],
+        sink: Callable[[], FileWriter] | None = None,
+        announcement: Announcement | None = None,
+    ) -> None:
+        self._announcement = announcement or Announcement()
         self._writer: Callable[[], FileWriter]
         self._own_file: EventFile | None = None
         if sink is None:
@@ -47,7 +58,7 @@ class EventLog:
         self._texts: dict[str, str] = {}
         self._announced = False
 
-    def write_report(self, report: Report, step: int) -> None:
+    def write_report(self, report: Report, step: int, diff: bytes = b"") -> None:
         """Writes and flushes the report for the In-place tab, and the sections that changed for the Text tab."""
         texts = {tag: _fenced(text or "None.") for tag, text in _sections(report).items() if text or tag in self._texts}
         summary = Summary()
@@ -55,6 +66,10 @@ class EventLog:
         for tag, text in texts.items():
             if text != self._texts.get(tag):
                 _add_bytes(summary, tag, "text", text.encode(errors="backslashreplace"))
+        is_plain = diff == report.diff.encode(errors="surrogateescape")
+        self._announcement = replace(
+            self._announcement, diff_base64="" if is_plain else base64.b64encode(diff).decode()
+        )
         writer, now = self._writer(), time()
         self._announce(writer, step, now)
         writer.add_summary(summary, step, now)
@@ -87,7 +102,7 @@ class EventLog:
 
     def _announce(self, writer: FileWriter, step: int, now: float) -> None:
         summary = Summary()
-        _add_bytes(summary, ANNOUNCEMENT_TAG, PLUGIN_NAME, b"")
+        _add_bytes(summary, ANNOUNCEMENT_TAG, PLUGIN_NAME, self._announcement.to_bytes())
         writer.add_summary(summary, step, now)
         self._announced = True
 
@@ -103,10 +118,10 @@ def _choose_charts(layers: list[Layer]) -> dict[str, list[tuple[str, str]]]:
 
 def _sections(report: Report) -> dict[str, str]:
     patches = tables.patch_lines(report.patches, _MOST_TEXT_ITEMS)
-    diagnosis = [f"In-place report: {tables.outcome(report)}", describe(report.conflicts) if report.conflicts else ""]
+    diagnosis = [f"In-place report: {standing(report)}", describe(report.conflicts) if report.conflicts else ""]
     return {
         "inplace/diagnosis": _paragraphs(*diagnosis),
-        "inplace/patches": _paragraphs("\n".join(patches), report.diff),
+        "inplace/patches": _paragraphs("\n".join(patches), report.diff and report.diff + _AFTER_DIFF),
         "inplace/layers": "\n".join(tables.layer_table(report, _MOST_TEXT_ITEMS) if report.layers else []),
         "inplace/audit": "\n".join(tables.audit_lines(report.audit, _MOST_TEXT_ITEMS)),
         "inplace/notes": _paragraphs(report.error, *report.unchecked, *report.notes),

@@ -7,6 +7,7 @@ with a unique name into it, and then listing what is there.
 import itertools
 import os
 import posixpath
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +21,8 @@ from lightning_inplace.options import absolute_folder
 
 REPORT, DIFF = "report.json", "fix.diff"
 _MARKER = ".run-"
+# The names that `EventFile` gives. The folder may hold the user's own event files too.
+_OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d{10}\..*\.\d+\.[0-9a-f]{8}(\.\d{8})?")
 
 
 @dataclass
@@ -37,6 +40,11 @@ class Folder:
             write_file(f"{self.path}/{name}", content)
         if self._move_if_taken():  # a newer run arrived meanwhile
             self.write(files)
+
+    def current_path(self) -> str:
+        """The path, once the run has made way for any newer one."""
+        self._move_if_taken()
+        return self.path
 
     def _move_if_taken(self) -> bool:
         markers = _markers_in(self.path) if self.is_shared else []
@@ -65,11 +73,18 @@ def claim_folder(dirpath: str | None, beside: str) -> Folder:
     if any(name.startswith(_MARKER) and name > marker for name in names):
         return Folder(path, marker, is_shared=True)  # the newer run does the tidying
     filesystem, location = fsspec.url_to_fs(path)
-    if earlier := [name for name in (REPORT, DIFF) if name in names]:
+    earlier = [name for name in (REPORT, DIFF) if name in names]
+    events = [name for name in names if _OWN_EVENTS.fullmatch(name) and filesystem.size(f"{location}/{name}")]
+    if earlier or events:
         archive = fsspec.url_to_fs(_claim_first(_archives_in(path), min(older, default=_new_marker())))[1]
         for name in earlier:
             with suppress(FileNotFoundError):  # a run that started at the same moment has moved it
                 filesystem.mv(f"{location}/{name}", f"{archive}/{name}")
+        for name in events:
+            # An empty file stays behind: a running TensorBoard reads no further in a folder whose file has gone.
+            if content := filesystem.cat_file(f"{location}/{name}"):
+                filesystem.pipe_file(f"{archive}/{name}", content)
+                filesystem.pipe_file(f"{location}/{name}", b"")
     for name in older:
         write_file(f"{path}/{name}", b"")
     return Folder(path, marker, is_shared=True)

@@ -1,12 +1,14 @@
 """Writes a run's `report.json`, `fix.diff` and events. A file that cannot be written costs a log line."""
 
+import posixpath
+import uuid
 from collections.abc import Callable
-from functools import cached_property
 from time import monotonic
 
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.output.events import EventLog, FileWriter
 from lightning_inplace.output.folders import DIFF, REPORT, Folder
+from lightning_inplace.output.tags import Announcement
 from lightning_inplace.report import Layer, Report
 
 _CHART_SECONDS = 1.0
@@ -14,17 +16,25 @@ _MOST_UNCHARTED = 20
 
 
 class Publisher:
-    """Events go to the writer that `sink` returns, or else into the folder. With no folder, no file is written."""
+    """Events go to the writer that `sink` returns, or else into the folder. With no folder, no file is written.
 
-    def __init__(self, folder: Folder | None, sink: Callable[[], FileWriter] | None = None) -> None:
+    With `to_both`, the folder gets the events even though there is a sink.
+    """
+
+    def __init__(
+        self, folder: Folder | None, sink: Callable[[], FileWriter] | None = None, to_both: bool = False
+    ) -> None:
         self.folder = folder
-        self._sink = sink
+        self.latest_diff = b""
+        self._logs: list[EventLog] = []
+        run_id = uuid.uuid4().hex
+        if folder is not None and (sink is None or to_both):
+            self._logs.append(EventLog(folder.current_path, None, Announcement(run_id)))
+        if sink is not None:
+            name = posixpath.basename(folder.path) if folder is not None and to_both else ""
+            self._logs.append(EventLog("", sink, Announcement(run_id, copy_of=name)))
         self._uncharted: list[tuple[list[Layer], int, int | None]] = []
         self._charted_at = monotonic()
-
-    @cached_property
-    def _events(self) -> EventLog | None:
-        return EventLog(self.folder.path if self.folder else "", self._sink) if self.folder or self._sink else None
 
     def chart(self, layers: list[Layer], step: int, peak_bytes: int | None = None) -> None:
         """Steps that come quickly are written together, which spares the writer's thread a wake-up for each."""
@@ -34,10 +44,11 @@ class Publisher:
 
     def publish(self, report: Report, diff: bytes, step: int) -> str | None:
         """Returns the path of the folder, if the report was written to it."""
+        self.latest_diff = diff
         self._write_charts()
-        with logging_io_errors("write to TensorBoard"):
-            if self._events:
-                self._events.write_report(report, step)
+        for log in self._logs:
+            with logging_io_errors("write to TensorBoard"):
+                log.write_report(report, step, diff)
         if self.folder is not None:
             with logging_io_errors(f"write to {self.folder.path}"):
                 self.folder.write({DIFF: diff, REPORT: report.to_json().encode()})
@@ -46,7 +57,7 @@ class Publisher:
 
     def _write_charts(self) -> None:
         due, self._uncharted, self._charted_at = self._uncharted, [], monotonic()
-        with logging_io_errors("write to TensorBoard"):
-            for layers, step, peak_bytes in due:
-                if self._events:
-                    self._events.write_layers(layers, step, peak_bytes)
+        for log in self._logs:
+            with logging_io_errors("write to TensorBoard"):
+                for layers, step, peak_bytes in due:
+                    log.write_layers(layers, step, peak_bytes)

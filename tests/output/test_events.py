@@ -160,6 +160,18 @@ def test_the_sink_may_be_closed_and_reopened(tmp_path):
     logger.finalize("success")
 
 
+def test_a_folder_used_again_keeps_each_runs_events_apart_and_leaves_the_users(tmp_path):
+    users = tmp_path / "events.out.tfevents.1700000000.host.123.0"
+    users.write_bytes(b"the user's")
+    for script in ("first.py", "second.py", "third.py"):
+        Publisher(claim_folder(str(tmp_path), beside="")).publish(Report(script=script), b"", 0)
+    assert users.read_bytes() == b"the user's"
+    users.unlink()
+    for folder, script in [("earlier_1", "first.py"), ("earlier_2", "second.py"), ("", "third.py")]:
+        events = read(tmp_path / folder)
+        assert (len(series(events, "inplace/report")), latest_report(events).script) == (1, script)
+
+
 def test_an_fsspec_url_works(tmp_path):
     url = f"memory://{tmp_path.name}/run"
     log = EventLog(url)

@@ -25,7 +25,9 @@ def open_publisher(trainer: Trainer, dirpath: str | None) -> Publisher:
         folder = claim_folder(
             dirpath, _away_from_checkpoints(own.log_dir if own else trainer.default_root_dir, trainer)
         )
-    return Publisher(folder, sink=board and partial(internals.file_writer, board))
+    # A folder that the user has named is a run in TensorBoard too, unless the logger writes there already.
+    to_both = bool(board and dirpath and _resolved(dirpath) != _resolved(board.log_dir))
+    return Publisher(folder, board and partial(internals.file_writer, board), to_both)
 
 
 def _away_from_checkpoints(folder: str, trainer: Trainer) -> str:
