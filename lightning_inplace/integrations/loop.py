@@ -42,7 +42,7 @@ class Loop(LoopEvents):
     ) -> None:
         dirpath = options.folder and absolute_folder(options.folder)
         has_files = dirpath or default_folder
-        open_publisher = partial(_open_publisher, dirpath, default_folder, rank) if has_files else None
+        open_publisher = partial(self._open_publisher, dirpath, default_folder, rank) if has_files else None
         self.run = Run(options, model, FrontEnd(fix_option, f"{steps_option} would track it.", open_publisher), self)
         self.is_idle = True  # nothing has happened that is worth a report
         # A milestone is the end of a backward pass or of an optimizer's step.
@@ -100,6 +100,9 @@ class Loop(LoopEvents):
         if (steps_again or not self._visits) and self.run.is_between_calls:
             self._next_batch(self._serial_at_milestone)
 
+    def _open_publisher(self, dirpath: str | None, default_folder: str | None, rank: int | None) -> "Publisher":
+        return new_publisher(dirpath, default_folder, rank)
+
     def _count_unseen_step(self, optimizer: int) -> None:
         """After the tracked steps, only the optimizers show how far the loop has come. The count may be too high."""
         self._pass_milestone()
@@ -137,7 +140,7 @@ def _has_unseen_save(fault: BaseException) -> bool:
     return not isinstance(fault, InplaceError) or any(each.kind == Kind.UNSEEN for each in fault.conflicts)
 
 
-def _open_publisher(dirpath: str | None, default_folder: str | None, rank: int | None) -> "Publisher":
+def new_publisher(dirpath: str | None, default_folder: str | None, rank: int | None) -> "Publisher":
     """A rank other than the first writes only if it cannot reach the first, and then into a folder of its own."""
     from lightning_inplace.output.folders import claim_folder
     from lightning_inplace.output.publisher import Publisher

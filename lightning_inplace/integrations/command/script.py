@@ -16,7 +16,7 @@ from lightning_inplace.integrations.command.import_hook import after_import
 from lightning_inplace.options import Options
 
 if TYPE_CHECKING:
-    from lightning_inplace.integrations.loop import Loop
+    from lightning_inplace.integrations.command.own_trackers import OwnTrackers, ScriptsLoop
 
 _GUARD = "lightning_inplace.integrations.lightning.guard"
 # If it is our own code that brings torch in, that code is only half loaded when torch is ready.
@@ -29,7 +29,8 @@ class TrackedScript:
     def __init__(self, options: Options, rank: int | None = None) -> None:
         self._options, self._rank = options, rank
         self._home, self._process = os.getcwd(), os.getpid()
-        self._loop: Loop | None = None
+        self._loop: ScriptsLoop | None = None
+        self._trackers: OwnTrackers | None = None
         self._has_trainer = self._has_workers = False
 
     def __enter__(self) -> None:
@@ -40,22 +41,29 @@ class TrackedScript:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._has_trainer or os.getpid() != self._process:  # a forked child comes this way too
+        if os.getpid() != self._process:  # a forked child comes this way too
             return
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
-        if not self._stop(None if ended_well else error) and ended_well and not self._has_workers:
+        has_report = self._stop(None if ended_well else error)
+        if self._trackers is not None and self._trackers.were_used:
+            self._trackers.close(None if ended_well else error)
+        elif ended_well and not (has_report or self._has_trainer or self._has_workers):
             print("lightning-inplace: no step was tracked, and none failed", file=sys.stderr)
 
     def _start(self) -> None:
         import torch.multiprocessing  # noqa: F401
 
-        from lightning_inplace.integrations.loop import Loop
+        from lightning_inplace.integrations.command.own_trackers import OwnTrackers, ScriptsLoop
 
         if self._has_trainer:
             return
         spawning = vars(sys.modules["torch.multiprocessing.spawn"])
         spawning["start_processes"] = partial(self._start_workers, spawning["start_processes"])
-        self._loop = Loop(self._options, None, "lightning-inplace --fix", "--steps {0}", self._home, self._rank)
+        self._trackers = OwnTrackers(self._options.folder, self._home, self._rank)
+        self._trackers.listen()
+        self._loop = ScriptsLoop(
+            self._trackers, self._options, None, "lightning-inplace --fix", "--steps {0}", self._home, self._rank
+        )
         self._loop.open()
 
     def _stop(self, error: BaseException | None) -> bool:
@@ -63,7 +71,8 @@ class TrackedScript:
         loop, self._loop = self._loop, None
         if loop is None:
             return False
-        if loop.is_idle and not loop.run.report.conflicts and fault_behind(error) is None:
+        is_explained = fault_behind(error) is None or (self._trackers and self._trackers.have_explained(error))
+        if (loop.is_idle or loop.is_displaced) and not loop.run.report.conflicts and is_explained:
             loop.run.abandon()
             return False
         loop.close(error)
