@@ -1,25 +1,59 @@
 """Turns a report into what the page draws: repeats folded, culprits marked, and source lines cut at their carets."""
 
+import base64
 from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
 from lightning_inplace.dashboard.hunks import Hunk, split_diff
+from lightning_inplace.output.comparison import PARTS, cold_times, compare, is_unfinished, standing
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.repeats import fold_audit, fold_patches
-from lightning_inplace.output.tables import outcome
-from lightning_inplace.report import Frame, Report, Site, Status
-from lightning_inplace.text import printable, short_path
+from lightning_inplace.report import Frame, Memory, Report, Saving, Site, Status
+from lightning_inplace.text import fold_names, printable, short_path
 
 View = dict[str, Any]
 
 
-def report_view(report: Report) -> View:
+def run_view(report: Report) -> View:
+    """What the picker says of a run."""
+    is_empty = report.status == Status.OK and not report.tracked_batches
+    state = "nothing tracked" if is_empty else printable(report.status)
+    if report.memory is not None and report.memory.ran_out:
+        state = "out of memory"
+    elif is_unfinished(report):
+        state = "not finished" if report.status == Status.OK else f"{state}, not finished"
+    return {
+        "state": state + (", with gaps" if report.unchecked and report.status != Status.FAILED else ""),
+        "tone": _tone(report),
+        "outcome": standing(report),
+        "script": printable(report.script),
+        "model": printable(report.model),
+    }
+
+
+def comparison_view(before: Report, after: Report) -> View:
+    comparison = compare(before, after)
+    return {
+        "before": run_view(before) | {"tracked_batches": before.tracked_batches},
+        "after": run_view(after) | {"tracked_batches": after.tracked_batches},
+        "warnings": [printable(warning) for warning in comparison.warnings],
+        "findings": [{"fate": fate.value, **_finding(finding, [])} for fate, finding in comparison.findings],
+        "totals": [asdict(total) for total in comparison.totals],
+        "layers": [asdict(layer) for layer in comparison.layers],
+    }
+
+
+def report_view(report: Report, diff: bytes = b"") -> View:
+    """`diff` is the bytes of `fix.diff`."""
     hunks = split_diff(report.diff)
     findings = fold(report.conflicts)
     return {
-        "tone": _tone(report),
-        "outcome": outcome(report),
+        **run_view(report),
+        "is_unfinished": is_unfinished(report),
+        "cold_times": cold_times(report),
+        "memory": _memory(report.memory) if report.memory else None,
+        "savings": [_saving(saving) for saving in report.savings],
         "error": "\n".join(map(printable, report.error.splitlines())),
         "unchecked": [printable(gap) for gap in report.unchecked],
         "tracked_batches": report.tracked_batches,
@@ -27,6 +61,7 @@ def report_view(report: Report) -> View:
         "peak_allocated_bytes": report.peak_allocated_bytes,
         "notes": report.notes,
         "diff": report.diff,
+        "diff_base64": base64.b64encode(diff).decode(),
         "hunks": [asdict(hunk) for hunk in hunks],
         "findings": [_finding(finding, hunks) for finding in findings],
         "layers": _layers(report),
@@ -54,13 +89,43 @@ def report_view(report: Report) -> View:
 
 
 def _tone(report: Report) -> str:
-    """The verdict's colour. It is good only if something was checked, nothing was missed and no fault is open."""
+    """The verdict's colour. It is good only if the run is over, something was checked, and nothing is amiss."""
     if report.status == Status.FAILED or report.error:
         return "bad"
     if report.status == Status.WARNED or report.unchecked or not all(each.repaired for each in report.conflicts):
         return "warning"
-    has_evidence = report.tracked_batches or report.conflicts
+    has_evidence = (report.tracked_batches or report.conflicts) and not is_unfinished(report)
     return "good" if has_evidence and report.status in (Status.OK, Status.REPAIRED) else "plain"
+
+
+def _memory(memory: Memory) -> View:
+    moments = memory.timeline or [memory]
+    # Several moments may hold as much. The one to mark is the one that the report names.
+    peak = max(moments, key=lambda each: (each.total_bytes, (each.phase, each.module) == (memory.phase, memory.module)))
+    if memory.ran_out and moments[-1].total_bytes == memory.peak_bytes:
+        peak = moments[-1]
+    return {
+        "peak_bytes": memory.peak_bytes,
+        "phase": printable(memory.phase),
+        "module": printable(memory.module),
+        "module_class": printable(memory.module_class),
+        "device": printable(memory.device),
+        "step": memory.step,
+        "ran_out": memory.ran_out,
+        "parts": [{"key": part, "title": title, "bytes": getattr(memory, part)} for part, title in PARTS.items()],
+        "peak_index": next(index for index, each in enumerate(moments) if each is peak),
+        "timeline": [
+            {"phase": each.phase, "module": printable(each.module), "bytes": [getattr(each, part) for part in PARTS]}
+            for each in moments
+        ],
+    }
+
+
+def _saving(saving: Saving) -> View:
+    return asdict(saving) | {
+        "modules": printable(fold_names(saving.modules)),
+        "lines": [_frame(frame) for frame in saving.lines],
+    }
 
 
 def _finding(finding: Finding, hunks: list[Hunk]) -> View:

@@ -1,5 +1,6 @@
 """The tab claims only what was checked: repaired and open faults, errors, and gaps in tracking."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,20 @@ def write_real_runs(logdir):
     with pytest.raises(ValueError), track(model, fix=True, dirpath=logdir / "crashed"):
         model(inputs).sum().backward()
         raise ValueError(f"{MARKUP}\nsecond line")
+    write_a_late_failure(logdir)
+
+
+def write_a_late_failure(logdir):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.raises(RuntimeError, match="inplace"), track(model, steps=1, watch=False, dirpath=logdir / "late"):
+        for step in range(4):
+            gate = model(torch.ones(2, 4)).sigmoid()
+            if step == 3:
+                shutil.copytree(logdir / "late", logdir / "going")
+                gate *= 2
+            gate.sum().backward()
+            optimizer.step()
 
 
 def partly_checked_report():
@@ -111,6 +126,15 @@ def test_the_error_that_ended_a_run_is_shown_as_text(open_tab, url):
     assert tab.locator(".error pre").inner_text() == f"ValueError: {MARKUP}\nsecond line"
     expect(tab.locator("main :is(script, img, b)")).to_have_count(0)
     expect(states(tab)).to_have_text(["repaired"])
+
+
+@pytest.mark.slow
+def test_a_run_is_not_green_while_it_goes_on_nor_after_a_late_failure(open_tab, url):
+    tab = open_tab(url, "going")
+    expect_verdict(tab, "Not finished: no conflicts found so far", "plain")
+    tab.get_by_label("Run", exact=True).select_option("late")
+    expect_verdict(tab, "Failed with RuntimeError", "bad")
+    expect(tab.locator(".notes")).to_contain_text("came after the tracked steps")
 
 
 @pytest.mark.slow

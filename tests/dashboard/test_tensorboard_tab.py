@@ -279,7 +279,7 @@ def test_the_tab_follows_a_live_run(open_tab, tensorboard, tmp_path, load_fast):
         conflict = Conflict("leaf", Site("model.py", 1, "encoder"), None)
         log.write_report(Report([conflict], status="failed", layers=layers), 0)
         EventLog(str(tmp_path / "second")).write_report(Report(), 0)
-        expect(tab.locator("option")).to_have_text(["second", "first"])
+        expect(tab.locator("#run option")).to_contain_text(["second", "first"])
         expect(tab.locator("h1")).to_have_text("Failed with 1 conflict")
         expect(tab.get_by_label("Search modules")).to_be_focused()
         assert names(tab) == ["", "encoder"]

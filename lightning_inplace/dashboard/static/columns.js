@@ -3,18 +3,22 @@
 import { h } from "./dom.js";
 import { duration, number, size } from "./format.js";
 
+const MUCH_WORSE = 1.25;
 // A figure with a `bar` also has an `own_` twin that leaves the children out.
 const COLUMNS = [
   { key: "calls", title: "Calls", format: number },
   { key: "forward_ms", title: "Forward", format: duration, bar: "time" },
   { key: "backward_ms", title: "Backward", format: duration, bar: "time" },
   { key: "saved_bytes", title: "Kept for backward", format: size, bar: "memory" },
+  { key: "worst_saved_bytes", title: "Worst batch", format: size },
   { key: "output_bytes", title: "Output", format: size },
   { key: "parameter_bytes", title: "Parameters", format: size },
   { key: "allocated_bytes", title: "Allocated", format: size },
 ];
 
 export function figure(layer, key, ownOnly) {
+  // The worst batch is known only with the children included.
+  if (ownOnly && key === "worst_saved_bytes" && layer.own_saved_bytes !== layer.saved_bytes) return 0;
   return (ownOnly ? layer[`own_${key}`] : null) ?? layer[key] ?? 0;
 }
 
@@ -29,6 +33,9 @@ export function columnsFor(layers, barred, ownOnly) {
 export function cell(layer, { key, format, bar, most }, ownOnly, barred) {
   const value = figure(layer, key, ownOnly);
   const text = h(value ? "span" : "span.muted", {}, value ? format(value) : "–");
+  if (key === "worst_saved_bytes" && value > MUCH_WORSE * layer.saved_bytes) {
+    return h("td.worse", { title: "Well above the median" }, text);
+  }
   if (!bar) return h("td", {}, text);
   const own = figure(layer, key, true);
   const part = (name, amount) => amount > 0 && h(`i.${name}`, { style: `width: ${(100 * amount) / most}%` });

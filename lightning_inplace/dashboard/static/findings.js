@@ -2,7 +2,7 @@
 
 import { badge, h, heading } from "./dom.js";
 import { plural, sentence } from "./format.js";
-import { diff, excerpt, owner, place } from "./source.js";
+import { diff, excerpt, owner, place, withCode } from "./source.js";
 
 // More open cards than this would push the rest of the page out of reach.
 const MOST_OPEN = 3;
@@ -39,11 +39,6 @@ function card(finding, open) {
     h("summary", {}, title, h("span.muted.when", {}, place(story[0]?.frame ?? write.frames[0]), finding.when)),
     h("div.body", {}, body, callStacks(stacks)),
   );
-}
-
-// Names and edits come in backticks. Splitting at them puts the code at the odd positions.
-function withCode(text) {
-  return text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
 }
 
 function storyLine({ label, frame, remark }) {

@@ -10,6 +10,16 @@ export function duration(milliseconds) {
   return `${milliseconds.toFixed(milliseconds >= 100 ? 0 : milliseconds >= 1 ? 2 : 3)} ms`;
 }
 
+export function percent(share) {
+  return share > 0 && share < 0.005 ? "<1%" : `${number(Math.round(100 * share))}%`;
+}
+
+// Seconds since 1970, in the reader's time zone.
+export function moment(seconds) {
+  const parts = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit" };
+  return new Date(seconds * 1000).toLocaleString("en-US", { ...parts, hourCycle: "h23" });
+}
+
 export function number(count) {
   return count.toLocaleString("en-US");
 }

@@ -1,5 +1,6 @@
 // TensorBoard calls render() once, in an iframe. From then on the page polls for new reports.
 
+import { onViewChange, readView, writeView } from "./address.js";
 import { h } from "./dom.js";
 import { Page } from "./page.js";
 
@@ -13,10 +14,25 @@ export async function render() {
     document.head.append(h("link", { rel: "stylesheet", href, onload: done, onerror: done }));
   });
 
-  const page = new Page(refresh);
-  document.body.append(page.element);
+  // Where the URL names no run, it means the one that was newest when the page opened.
+  let firstRun = "";
+  let view = readView();
   let shown = null;
   let latestRequest = 0;
+  const page = new Page((change) => writeView({ ...view, ...change }, !("search" in change)));
+  document.body.append(page.element);
+  page.showView(view);
+
+  onViewChange(() => {
+    const [old, stored] = [view, readView()];
+    view = { ...stored, run: stored.run || firstRun };
+    page.showView(view);
+    if (view.run === old.run && view.before === old.before) return;
+    // The old report goes at once, since the new one may never come.
+    shown = null;
+    page.showAnswer({});
+    refresh();
+  });
 
   async function refresh() {
     // A slow answer about the run that was picked before must not replace a newer one.
@@ -24,15 +40,19 @@ export async function render() {
     try {
       const runs = await get("runs");
       if (request !== latestRequest) return;
-      page.showRuns(runs.map((run) => run.name));
-      const run = runs.find(({ name }) => name === page.run);
-      if (shown === JSON.stringify(run)) return;
-      const answer = run ? await get(`report?${new URLSearchParams({ run: run.name })}`) : {};
+      firstRun ||= runs[0]?.name ?? "";
+      view.run ||= firstRun;
+      page.showRuns(runs, view);
+      const names = [view.before, view.run].filter(Boolean);
+      const wanted = names.map((name) => runs.find((run) => run.name === name));
+      if (shown === JSON.stringify(wanted)) return;
+      const missing = names.find((_, index) => !wanted[index]);
+      const answer = missing ? { problem: noSuchRun(missing), pending: true } : await ask(view);
       if (request !== latestRequest) return;
-      page.showProblem(answer.problem ?? "");
-      page.showReport(answer.report, answer.step);
-      shown = answer.pending ? null : JSON.stringify(run);
+      page.showAnswer(answer, wanted);
+      shown = answer.pending ? null : JSON.stringify(wanted);
     } catch (error) {
+      if (request !== latestRequest) return;
       shown = null;
       page.showProblem(`This page could not be brought up to date, and will try again: ${error.message}`);
     }
@@ -44,8 +64,17 @@ export async function render() {
   }
 }
 
-async function get(path) {
-  const response = await fetch(path);
+function noSuchRun(name) {
+  return `TensorBoard has no run named "${name}". It may still be loading, or have another --logdir.`;
+}
+
+function ask({ run, before }) {
+  if (!run) return {};
+  return before ? get("comparison", { before, after: run }) : get("report", { run });
+}
+
+async function get(path, query) {
+  const response = await fetch(query ? `${path}?${new URLSearchParams(query)}` : path);
   if (!response.ok) throw new Error(`TensorBoard answered with status ${response.status}`);
   return response.json();
 }

@@ -23,7 +23,6 @@ export class LayerTable {
     type: "search",
     placeholder: "Search names and classes ( / )",
     "aria-label": "Search modules",
-    oninput: () => this.#refilter(),
     onkeydown: (event) => event.key === "ArrowDown" && this.#moveTo(0, event),
   });
   #ownOnly = h("input", { type: "checkbox", onchange: () => this.#refilter() });
@@ -38,7 +37,7 @@ export class LayerTable {
   element = h(
     "section",
     { id: "layers", hidden: true },
-    heading("Modules", "Median per batch. A bar's solid part is the module's own, and the pale part its children's."),
+    heading("Modules", "Median per batch, beside the batch that kept most. A bar's solid part is the module's own, and the pale part its children's."),
     h("div.tools", {}, this.#search, this.#ownLabel, this.#culpritsLabel, this.#count),
     h(
       "div.panel.scroller",
@@ -48,15 +47,30 @@ export class LayerTable {
     ),
   );
 
+  constructor(onSearch) {
+    this.#search.oninput = () => {
+      this.#refilter();
+      onSearch(this.#search.value);
+    };
+  }
+
   show(layers) {
+    this.element.hidden = !layers.length;
+    // The page is empty between two runs, and the same model is to open as it was left.
+    if (!layers.length) return fill(this.#body);
     const sameModel = String(layers.map(({ name }) => name)) === String(this.#layers.map(({ name }) => name));
     this.#layers = layers;
     this.#tree = buildTree(layers);
     if (!sameModel) this.#open = openAtFirst(this.#tree);
     this.#culpritsLabel.hidden = !layers.some((layer) => layer.marks.length);
     this.#culpritsOnly.checked &&= !this.#culpritsLabel.hidden;
-    this.element.hidden = !layers.length;
     this.#draw();
+  }
+
+  setSearch(text) {
+    if (this.#search.value === text) return;
+    this.#search.value = text;
+    if (!this.element.hidden) this.#refilter();
   }
 
   focusSearch() {

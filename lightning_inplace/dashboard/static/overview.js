@@ -2,12 +2,17 @@
 
 import { tally } from "./audit.js";
 import { h } from "./dom.js";
-import { duration, number, plural, sentence, size } from "./format.js";
+import { duration, moment, number, plural, sentence, size } from "./format.js";
 
-export function overview(report, step) {
+export function overview(report, step, run) {
   const tracked = report.tracked_batches ? `, from ${plural(report.tracked_batches, "tracked batch")}` : "";
-  const facts = `Reported at step ${number(step)}${tracked}`;
-  const verdict = h(`div.verdict.${report.tone}`, {}, h("h1", {}, sentence(report.outcome)), h("p", {}, facts));
+  const facts = [
+    [report.script, report.model, moment(run.written)].filter(Boolean).join(" · "),
+    `Reported at step ${number(step)}${tracked}`,
+    report.is_unfinished && "The run is still going, or it was killed.",
+    report.cold_times && `The times come from ${report.cold_times}.`,
+  ].map((fact) => fact && h("p", {}, fact));
+  const verdict = h(`div.verdict.${report.tone}`, {}, h("h1", {}, sentence(report.outcome)), facts);
   return [
     h("div.overview.panel", {}, verdict, h("dl", {}, totals(report))),
     report.error && callout("error.bad", "The error that ended the run", h("pre", {}, h("code", {}, report.error))),
@@ -21,13 +26,14 @@ function callout(classes, title, body) {
   return h(`div.callout.panel.${classes}`, {}, h("h4", {}, title), body);
 }
 
-function totals({ whole_step: step, peak_allocated_bytes: peak, audit }) {
+function totals({ whole_step: step, peak_allocated_bytes: peak, memory, audit }) {
   const { safe, checked, unchecked } = tally(audit);
   return [
+    memory && total(memory.ran_out ? "Ran out at" : "Peak memory", size(memory.peak_bytes)),
     step && total("Forward", duration(step.forward_ms)),
     step && total("Backward", step.backward_ms ? duration(step.backward_ms) : "–"),
     step && total("Kept for backward", size(step.saved_bytes)),
-    peak != null && total("Allocator peak", size(peak)),
+    peak != null && !memory && total("Allocator peak", size(peak)),
     checked && total("Safe in-place sites", `${number(safe)} of ${number(checked)}`),
     unchecked && total("Sites not checked", number(unchecked)),
   ];

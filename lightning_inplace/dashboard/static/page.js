@@ -1,49 +1,57 @@
 // Lays the sections out. Knows nothing of the server.
 
 import { audit } from "./audit.js";
+import { LayerChanges, comparison } from "./comparison.js";
 import { fill, h, heading } from "./dom.js";
 import { findings } from "./findings.js";
 import { LayerTable } from "./layers.js";
+import { memory } from "./memory.js";
+import { Notices } from "./notices.js";
 import { overview } from "./overview.js";
 import { patches } from "./patches.js";
+import { Picker } from "./picker.js";
 
+const SECTIONS = ["empty", "overview", "comparison", "findings", "patches", "memory", "no-layers", "audit"];
 const SETUP = `from lightning_inplace import InplaceGuard
 
 trainer = Trainer(callbacks=[InplaceGuard()])`;
 
 export class Page {
-  #picker = h("select", { id: "run" });
-  #header = h("header", { hidden: true }, h("label", { for: "run" }, "Run"), this.#picker);
   #problem = h("p.problem", { role: "alert", hidden: true });
-  #layers = new LayerTable();
-  #sections = Object.fromEntries(
-    ["empty", "overview", "findings", "patches", "no-layers", "audit"].map((id) => [id, h("section", { id })]),
-  );
+  #sections = Object.fromEntries(SECTIONS.map((id) => [id, h("section", { id })]));
   #drawn = new Map();
+  #picker;
+  #notices;
+  #layers;
+  #layerChanges;
 
-  constructor(onPick) {
+  // `onChange` gets the part of the view that the user has changed: its run, before or search.
+  constructor(onChange) {
+    this.#picker = new Picker(onChange);
+    this.#notices = new Notices(onChange);
+    this.#layers = new LayerTable((search) => onChange({ search }));
+    this.#layerChanges = new LayerChanges((search) => onChange({ search }));
     const { audit: last, ...first } = this.#sections;
-    this.element = h("main", {}, this.#header, this.#problem, Object.values(first), this.#layers.element, last);
-    this.#picker.addEventListener("change", onPick);
+    const top = [this.#picker.element, this.#notices.element, this.#problem];
+    const tables = [this.#layers, this.#layerChanges];
+    this.element = h("main", {}, top, Object.values(first), tables.map(({ element }) => element), last);
     document.addEventListener("keydown", (event) => {
       if (event.key !== "/" || event.target.matches("input[type=search], select")) return;
       event.preventDefault();
-      this.#layers.focusSearch();
+      tables.find(({ element }) => !element.hidden)?.focusSearch();
     });
   }
 
-  get run() {
-    return this.#picker.value;
+  showView(view) {
+    this.#picker.show(view);
+    this.#layers.setSearch(view.search);
+    this.#layerChanges.setSearch(view.search);
   }
 
-  // The first name is picked at first. After that, only the user changes the run.
-  showRuns(names) {
-    this.#header.hidden = !names.length;
-    this.#update(this.#sections.empty, !names.length, () => !names.length && emptyState());
-    const picked = names.includes(this.run) ? this.run : names[0];
-    this.#update(this.#picker, [...names].sort(), () =>
-      names.map((name) => h("option", { value: name, selected: name === picked }, name)),
-    );
+  showRuns(runs, view) {
+    this.#picker.show(view, runs);
+    this.#notices.show(runs, view);
+    this.#update(this.#sections.empty, !runs.length, () => !runs.length && emptyState());
   }
 
   showProblem(text) {
@@ -51,15 +59,20 @@ export class Page {
     if (this.#problem.textContent !== text) fill(this.#problem, text);
   }
 
-  showReport(report, step) {
+  // `runs` are the one that the report is of, or the two that are compared.
+  showAnswer({ problem, report, step, comparison: compared }, runs = []) {
+    this.showProblem(problem ?? "");
     const update = (id, data, draw) => this.#update(this.#sections[id], report ? data : null, () => report && draw());
-    update("overview", [report, step], () => overview(report, step));
+    update("overview", [report, step, runs], () => overview(report, step, runs[0]));
     update("findings", report?.findings, () => findings(report.findings));
     update("patches", [report?.patches, report?.diff, report?.findings], () => patches(report));
+    update("memory", [report?.memory, report?.savings], () => memory(report.memory, report.savings));
     update("no-layers", report?.layers.length, () => !report.layers.length && noLayers());
     const audited = report ? [report.audit, report.tracked_batches > 0, report.unchecked.length > 0] : [];
     update("audit", audited, () => audit(...audited));
     this.#layers.show(report?.layers ?? []);
+    this.#update(this.#sections.comparison, [compared, runs], () => compared && comparison(compared, runs));
+    this.#layerChanges.show(compared?.layers ?? []);
   }
 
   // Redrawing only what changed keeps open cards, selections and the focus through a refresh.

@@ -1,10 +1,11 @@
 // The patches in force, and the source diff that makes them permanent.
 
+import { diffFile } from "./diff_file.js";
 import { h, heading, table } from "./dom.js";
 import { size } from "./format.js";
-import { diff, owner, place } from "./source.js";
+import { owner, place } from "./source.js";
 
-export function patches({ patches: list, diff: text, hunks, findings }) {
+export function patches({ patches: list, diff: text, diff_base64: base64, hunks, findings }) {
   const rows = list.map(({ site, description, extra_bytes: extra }) =>
     h(
       "tr",
@@ -16,12 +17,11 @@ export function patches({ patches: list, diff: text, hunks, findings }) {
   );
   const onCards = new Set(findings.flatMap((finding) => finding.hunks.map(identity)));
   const open = !hunks.every((hunk) => onCards.has(identity(hunk)));
-  // With no patch, and nothing that the cards lack, the section would only repeat them.
   return (
-    (list.length || open) && [
+    (list.length || text) && [
       heading("Patches", list.length && "In force for this run. Your source files are unchanged."),
       list.length && table("patches", ["Where", "Patch", "Kept for backward"], rows),
-      text && h("details.whole-diff", { open }, h("summary", {}, "The whole diff"), diff(hunks)),
+      text && diffFile(text, base64, open),
     ]
   );
 }

@@ -17,6 +17,11 @@ export function code(frame) {
   return h("code.source", {}, before, running && h("mark", {}, running), after);
 }
 
+// Names and edits come in backticks. Splitting at them puts the code at the odd positions.
+export function withCode(text) {
+  return text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
+}
+
 export function excerpt(frame, remark) {
   return h("div.excerpt", {}, h("span.where", {}, remark && `${remark} `, place(frame)), code(frame));
 }

@@ -1,0 +1,62 @@
+// The diff as git reads it, with buttons that hand over its exact bytes.
+
+import { fill, h } from "./dom.js";
+
+export function diffFile(text, base64, open) {
+  const said = h("span.muted", { "aria-live": "polite" });
+  const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+  const isUtf8 = new TextDecoder().decode(bytes) === text;
+  const copied = isUtf8 ? "Copied" : "Copied, but the source is not UTF-8, so git needs the download.";
+  const onCopy = async () => fill(said, (await copy(text)) ? copied : "The browser refused to copy. Download it instead.");
+  return h(
+    "div.diff-file",
+    {},
+    h(
+      "div.tools",
+      {},
+      h("button.action", { onclick: onCopy }, "Copy the diff"),
+      h("button.action", { onclick: () => download(bytes) }, "Download fix.diff"),
+      said,
+    ),
+    h("details.whole-diff", { open }, h("summary", {}, "The whole diff"), h("div.diff", {}, listing(text))),
+  );
+}
+
+function listing(text) {
+  const lines = text.match(/[^\n]*\n|[^\n]+/g).map((line) => {
+    const tag = /^(--- a|\+\+\+ b)\//.test(line) ? "span" : ({ "+": "ins", "-": "del" }[line[0]] ?? "span");
+    return h(`${tag}.line`, {}, line);
+  });
+  // A selection loses its last line break, without which git calls the patch corrupt.
+  const oncopy = (event) => {
+    const selection = getSelection();
+    if (![lines[0], lines.at(-1)].every((line) => selection.containsNode(line, true))) return;
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  return h("pre", { oncopy }, h("code", {}, lines));
+}
+
+// The clipboard's own interface is missing where TensorBoard is served over plain HTTP from another machine.
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    const put = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", put);
+    const isCopied = document.execCommand("copy");
+    document.removeEventListener("copy", put);
+    return isCopied;
+  }
+}
+
+function download(bytes) {
+  const href = URL.createObjectURL(new Blob([bytes], { type: "application/octet-stream" }));
+  // Firefox takes a download from inside a frame for a navigation, which TensorBoard's content policy forbids.
+  Object.assign(window.parent.document.createElement("a"), { href, download: "fix.diff" }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

@@ -1,0 +1,50 @@
+// The peak: what holds the memory through one step, and what would lower it.
+
+import { badge, h, heading } from "./dom.js";
+import { duration, number, percent, size } from "./format.js";
+import { excerpt, withCode } from "./source.js";
+import { timeline } from "./timeline.js";
+
+const ACTIONS = new Map([["inplace", "make in-place"]]);
+// More would leave the chart far behind.
+const MOST_OPEN = 3;
+
+export function memory(figures, savings) {
+  if (!figures) return null;
+  const { ran_out: ranOut, device, step } = figures;
+  const which = ranOut ? "The step that ran out of memory" : "The worst step that was measured";
+  return [
+    heading("Memory", `${which}: step ${number(step)}, on ${device}.`),
+    h(
+      "div.memory-view",
+      {},
+      h("div.panel.peak", {}, timeline(figures)),
+      h("div.panel.savings", {}, h("h3", {}, "What would lower the peak"), advice(savings, figures)),
+    ),
+  ];
+}
+
+function advice(savings, { peak_bytes: peak }) {
+  if (!savings.length) return h("p.muted", {}, "Nothing found would lower the peak.");
+  return [
+    h("ol", {}, savings.map((each, index) => h("li", {}, saving(each, peak, index < MOST_OPEN)))),
+    savings.length > 1 && h("p.muted.remark", {}, "Each is worked out alone, so they do not add up."),
+  ];
+}
+
+function saving({ action, modules, module_class: kind, peak_bytes_saved: saved, extra_ms: ms, advice, lines }, peak, open) {
+  const cost = ms > 0 && h("span.muted.cost", {}, `+${duration(ms)} a batch`);
+  const share = peak > 0 && h("span.muted", {}, percent(saved / peak));
+  return h(
+    "details.saving.good",
+    { open },
+    h(
+      "summary",
+      {},
+      h("div.gain", {}, h("strong", {}, `−${size(saved)}`), share, badge(ACTIONS.get(action) ?? action), cost),
+      h("div", {}, h("code", {}, modules || "(root)"), " ", h("span.muted", {}, kind)),
+    ),
+    h("p.advice", {}, withCode(advice)),
+    lines.map((frame) => excerpt(frame)),
+  );
+}
