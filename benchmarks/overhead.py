@@ -6,7 +6,9 @@ import random
 import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from math import inf
 from statistics import median, quantiles
+from unittest import mock
 
 import lightning as L
 import torch
@@ -65,6 +67,12 @@ def guard(faulty=False, **options):
     return partial(trainer, callback=partial(InplaceGuard, **options), faulty=faulty)
 
 
+def measured_in_every_step(*arguments):
+    """As in the first ten steps. Later ones have their peak measured only if they are larger."""
+    with mock.patch.multiple("lightning_inplace.profiling.peak", DEFAULT_STEPS=inf, _MOST_EARLY_BATCHES=inf):
+        guard(steps=None)(*arguments)
+
+
 def plain_loop(model, steps, read, around=nullcontext, context=nullcontext):
     """`around` is given the model and wraps the loop. `context` wraps each forward and backward pass."""
     net, inputs = build(model)
@@ -99,6 +107,7 @@ UNDER_A_TRAINER = {
     "tracked, `profile=False, check_silent=False`": guard(steps=None, profile=False, check_silent=False),
     "tracked, everything on": guard(steps=None),
     "tracked, everything on, `fix=True`": guard(steps=None, fix=True),
+    "tracked, everything on, in a step whose peak is measured": measured_in_every_step,
     "`detect_anomaly`": partial(trainer, context=partial(anomalies, True)),
     "`detect_anomaly`, no NaN check": partial(trainer, context=partial(anomalies, False)),
     "`allow_mutation_on_saved_tensors`": partial(trainer, context=mutation_allowed),
