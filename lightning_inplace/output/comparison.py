@@ -9,10 +9,11 @@ from lightning_inplace.output.tables import outcome
 from lightning_inplace.report import Layer, Report, Site, Status
 from lightning_inplace.text import plural
 
+# What lasts comes first, so that a stack of them has a level base.
 PARTS = {
     "parameter_bytes": "parameters",
-    "gradient_bytes": "gradients",
     "optimizer_bytes": "optimizer state",
+    "gradient_bytes": "gradients",
     "activation_bytes": "activations",
     "other_bytes": "other",
 }
@@ -87,6 +88,8 @@ def compare(before: Report, after: Report) -> Comparison:
 
 def standing(report: Report) -> str:
     """The outcome, and whether it is final."""
+    if report.status == Status.FAILED and report.memory and report.memory.ran_out and not report.conflicts:
+        return "ran out of memory"
     if not is_unfinished(report):
         return outcome(report)
     return f"not finished: {outcome(report)}" + (" so far" if report.tracked_batches or report.conflicts else "")
@@ -116,6 +119,8 @@ def _warnings(before: Report, after: Report) -> list[str]:
             warnings.append(f"The run {side} ran out of memory, so it needed more than the peak shown.")
         elif _is_cut_short(report):
             warnings.append(f"The run {side} failed in its first batch, so its peak is not that of a whole step.")
+        elif report.tracked_batches == 1 and not report.memory.optimizer_bytes:
+            warnings.append(f"The peak {side} is from the first batch alone, before an optimizer has made any state.")
     if before.memory and after.memory and before.memory.device != after.memory.device:
         warnings.append(f"The runs used different devices: {before.memory.device} and {after.memory.device}.")
     if before.model and after.model and before.model != after.model:

@@ -5,10 +5,14 @@
 from dataclasses import asdict, replace
 
 import pytest
+import torch
 from playwright.sync_api import expect
+from torch import nn
 
+from lightning_inplace import track
 from lightning_inplace.output.events import EventLog
 from lightning_inplace.report import Conflict, Frame, Layer, Memory, MemoryParts, Report, Saving, Site
+from lightning_inplace.text import size
 
 pytestmark = pytest.mark.slow
 
@@ -31,8 +35,20 @@ def measured(activations=60, forward_ms=9.0, **fields):
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory, tensorboard):
-    logdir, line = tmp_path_factory.mktemp("logs"), Frame("model.py", 7, source=f"act = {MARKUP}")
+def logdir(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("logs")
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)) for _ in range(6)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with track(model, dirpath=logdir / "real"):
+        for rows in (256, 1024, 256):
+            model(torch.ones(rows, 16)).sum().backward()
+            optimizer.step()
+    return logdir
+
+
+@pytest.fixture(scope="module")
+def url(logdir, tensorboard):
+    line = Frame("model.py", 7, source=f"act = {MARKUP}")
     savings = [
         Saving("checkpoint", ["blocks.0", "blocks.1"], 40 * MIB, "Block", 12.5, "Wrap it in `checkpoint`."),
         Saving("inplace", [MARKUP], 5 * MIB, MARKUP, advice=MARKUP, lines=[line]),
@@ -54,7 +70,7 @@ def url(tmp_path_factory, tensorboard):
 def test_the_timeline_is_stacked_and_its_peak_is_marked(page, open_tab, url):
     tab = open_tab(url, "large")
     expect(tab.locator(".readout > p")).to_have_text(f"Peak 100.0 MiB in backward, in {MARKUP}")
-    expect(tab.locator(".legend dd")).to_have_text(["10.0 MiB", "4.0 MiB", "20.0 MiB", "60.0 MiB", "6.0 MiB"])
+    expect(tab.locator(".legend dd")).to_have_text(["10.0 MiB", "20.0 MiB", "4.0 MiB", "60.0 MiB", "6.0 MiB"])
     expect(tab.locator(".peak-flag code")).to_have_text(MARKUP)
     expect(tab.locator(".phases span")).to_have_text(["forward", "backward", "optimizer"])
     plot, dot, top = (tab.locator(each).bounding_box() for each in (".plot", ".peak-dot", "polygon.other_bytes"))
@@ -69,6 +85,17 @@ def test_the_timeline_is_stacked_and_its_peak_is_marked(page, open_tab, url):
     expect(tab.locator(".readout > p")).to_have_text("In use 40.0 MiB in the optimizer's step")
 
 
+def test_a_real_run_shows_the_figures_of_its_report(open_tab, url, logdir):
+    tab, report = open_tab(url, "real"), Report.load(logdir / "real")
+    assert report.savings
+    expect(tab.locator(".readout strong")).to_have_text(f"Peak {size(report.memory.peak_bytes)}")
+    expect(tab.locator(".peak-flag code")).to_have_text(report.memory.module)
+    expect(tab.locator("#memory .heading")).to_contain_text("step 2,")
+    expect(tab.locator(".phases span")).to_contain_text(["forward", "backward", "optimizer"])
+    expect(tab.locator(".gain strong")).to_have_text([f"−{size(each.peak_bytes_saved)}" for each in report.savings])
+    expect(tab.locator('[data-name=""] .worse')).to_have_text(size(report.layers[0].worst_saved_bytes))
+
+
 def test_the_savings_and_the_worst_batch_are_shown(open_tab, url):
     tab = open_tab(url, "large")
     expect(tab.locator(".gain")).to_have_text(["−40.0 MiB40%checkpoint+12.50 ms a batch", "−5.0 MiB5%make in-place"])
@@ -80,6 +107,7 @@ def test_the_savings_and_the_worst_batch_are_shown(open_tab, url):
 
 def test_no_savings_running_out_and_no_measurement(open_tab, url):
     tab = open_tab(url, "ran-out")
+    expect(tab.locator(".verdict.bad h1")).to_have_text("Ran out of memory")
     expect(tab.locator(".readout strong")).to_have_text("Ran out of memory at 100.0 MiB")
     expect(tab.locator(".savings")).to_contain_text("Nothing found would lower the peak.")
     tab.get_by_label("Run", exact=True).select_option("unmeasured")

@@ -38,7 +38,7 @@ def test_what_became_of_each_fault(before, after, fates):
 
 @pytest.mark.parametrize(("batches", "warning"), [(1, "one cold batch"), (2, "one of them cold"), (3, None)])
 def test_cold_times_are_not_compared(batches, warning):
-    before = run(layers=[Layer("fc", forward_ms=250.0)], tracked_batches=batches, memory=Memory())
+    before = run(layers=[Layer("fc", forward_ms=250.0)], tracked_batches=batches, memory=Memory(optimizer_bytes=1))
     comparison = compare(before, run(layers=[Layer("fc", forward_ms=9.0)], memory=Memory()))
     assert [warning in each for each in comparison.warnings] == ([True] if warning else [])
     assert comparison.layers[0].forward_ms.difference == (None if warning else -241)
@@ -51,6 +51,11 @@ def test_a_peak_that_was_cut_short_is_not_compared():
     for cut_short in (ran_out, replace(whole, status="failed", tracked_batches=1)):
         comparison = compare(whole, cut_short)
         assert (comparison.totals[0].change.difference, len(comparison.warnings)) == (None, 1)
+
+
+def test_a_peak_from_before_the_optimizers_state_gets_a_warning():
+    (warning,) = compare(run(memory=Memory(), tracked_batches=1), run(memory=Memory(optimizer_bytes=8))).warnings
+    assert warning.startswith("The peak before is from the first batch alone")
 
 
 def test_the_layer_whose_own_memory_changed_most_comes_first():

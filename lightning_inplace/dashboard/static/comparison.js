@@ -33,8 +33,8 @@ export function comparison({ before, after, warnings, findings, totals }, runs) 
 }
 
 function side(title, { tone, outcome, script, model, tracked_batches: batches }, run) {
-  const facts = [script, model, plural(batches, "tracked batch"), moment(run.written)].filter(Boolean).join(" · ");
-  const name = h("p", {}, h("strong", {}, title), " ", h("code", {}, runName(run)));
+  const facts = [script, model, plural(batches, "tracked batch")].filter(Boolean).join(" · ");
+  const name = h("p", {}, h("strong", {}, title), " ", h("code", {}, runName(run)), ` · ${moment(run.written)}`);
   return h("div.panel", {}, h(`div.verdict.${tone}`, {}, name, h("h1", {}, sentence(outcome)), h("p", {}, facts)));
 }
 
@@ -51,7 +51,7 @@ function findingRow({ fate, headline, carrier, story, write }) {
 
 function totalRow({ title, change, is_time: isTime, is_part: isPart }) {
   const format = isTime ? duration : size;
-  const cells = [sentence(title), value(change.before, format), value(change.after, format), difference(change, format)];
+  const cells = [sentence(title), value(change.before, format), value(change.after, format), difference(change, format, isPart)];
   return h(isPart ? "tr.part" : "tr", {}, cells.map((cell) => h("td", {}, cell)));
 }
 
@@ -59,12 +59,12 @@ function value(figure, format) {
   return figure == null ? h("span.muted", {}, "–") : format(figure);
 }
 
-// Times differ between any two runs, so only bytes get a colour.
-function difference({ before, difference: amount }, format) {
+// Times differ between any two runs, and a peak that moves changes all its parts. So neither gets a colour.
+function difference({ before, difference: amount }, format, isPart = false) {
   if (!amount) return amount === 0 && h("span.difference.plain", {}, "same");
   const sign = amount > 0 ? "+" : "−";
-  const tone = format === duration ? "plain" : amount > 0 ? "bad" : "good";
-  const share = before ? ` (${sign}${percent(Math.abs(amount) / before)})` : "";
+  const tone = format === duration || isPart ? "plain" : amount > 0 ? "bad" : "good";
+  const share = before && !isPart ? ` (${sign}${percent(Math.abs(amount) / before)})` : "";
   return h(`span.difference.${tone}`, {}, `${sign}${format(Math.abs(amount))}${share}`);
 }
 

@@ -37,7 +37,7 @@ export class LayerTable {
   element = h(
     "section",
     { id: "layers", hidden: true },
-    heading("Modules", "Median per batch, beside the batch that kept most. A bar's solid part is the module's own, and the pale part its children's."),
+    heading("Modules", "Median per batch. A bar's solid part is the module's own, and the pale part its children's."),
     h("div.tools", {}, this.#search, this.#ownLabel, this.#culpritsLabel, this.#count),
     h(
       "div.panel.scroller",

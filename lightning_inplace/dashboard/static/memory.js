@@ -1,7 +1,7 @@
 // The peak: what holds the memory through one step, and what would lower it.
 
 import { badge, h, heading } from "./dom.js";
-import { duration, number, percent, size } from "./format.js";
+import { duration, number, percent, sentence, size } from "./format.js";
 import { excerpt, withCode } from "./source.js";
 import { timeline } from "./timeline.js";
 
@@ -14,7 +14,7 @@ export function memory(figures, savings) {
   const { ran_out: ranOut, device, step } = figures;
   const which = ranOut ? "The step that ran out of memory" : "The worst step that was measured";
   return [
-    heading("Memory", `${which}: step ${number(step)}, on ${device}.`),
+    heading("Memory", `${which}: step ${number(step + 1)}, on ${device}.`),
     h(
       "div.memory-view",
       {},
@@ -24,8 +24,12 @@ export function memory(figures, savings) {
   ];
 }
 
-function advice(savings, { peak_bytes: peak }) {
-  if (!savings.length) return h("p.muted", {}, "Nothing found would lower the peak.");
+function advice(savings, { peak_bytes: peak, parts }) {
+  if (!savings.length) {
+    const share = percent(parts.find(({ key }) => key === "activation_bytes").bytes / (peak || 1));
+    const why = `In-place operations and checkpoints spare activations, which are ${share} of it.`;
+    return [h("p", {}, "Nothing found would lower the peak."), h("p.muted.remark", {}, why)];
+  }
   return [
     h("ol", {}, savings.map((each, index) => h("li", {}, saving(each, peak, index < MOST_OPEN)))),
     savings.length > 1 && h("p.muted.remark", {}, "Each is worked out alone, so they do not add up."),
@@ -44,7 +48,7 @@ function saving({ action, modules, module_class: kind, peak_bytes_saved: saved, 
       h("div.gain", {}, h("strong", {}, `−${size(saved)}`), share, badge(ACTIONS.get(action) ?? action), cost),
       h("div", {}, h("code", {}, modules || "(root)"), " ", h("span.muted", {}, kind)),
     ),
-    h("p.advice", {}, withCode(advice)),
+    h("p.advice", {}, withCode(sentence(advice))),
     lines.map((frame) => excerpt(frame)),
   );
 }

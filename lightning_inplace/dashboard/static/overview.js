@@ -8,7 +8,7 @@ export function overview(report, step, run) {
   const tracked = report.tracked_batches ? `, from ${plural(report.tracked_batches, "tracked batch")}` : "";
   const facts = [
     [report.script, report.model, moment(run.written)].filter(Boolean).join(" · "),
-    `Reported at step ${number(step)}${tracked}`,
+    `Reported after ${plural(step, "step")}${tracked}`,
     report.is_unfinished && "The run is still going, or it was killed.",
     report.cold_times && `The times come from ${report.cold_times}.`,
   ].map((fact) => fact && h("p", {}, fact));

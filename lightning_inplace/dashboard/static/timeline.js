@@ -5,11 +5,14 @@ import { sentence, size, sum } from "./format.js";
 
 const HEADROOM = 1.04;
 const MOST_TICKS = 5;
+// The share of the width that a phase needs for its name.
+const NAME_PERCENT = 11;
 
 export function timeline(memory) {
   const { timeline: moments, parts, peak_index: peakIndex, peak_bytes: peak, ran_out: ranOut } = memory;
   const top = HEADROOM * moments.reduce((most, moment) => Math.max(most, total(moment)), Math.max(peak, 1));
-  const left = (index) => (100 * (index + 0.5)) / moments.length;
+  const edges = columnEdges(moments);
+  const left = (index) => (edges[index] + edges[index + 1]) / 2;
   const bottom = (bytes) => `bottom: ${(100 * bytes) / top}%`;
 
   const readout = h("div.readout", { "aria-live": "polite" });
@@ -41,7 +44,7 @@ export function timeline(memory) {
       "aria-label": "Memory through the step, stacked by part. The arrow keys move through it.",
       onpointermove: ({ clientX }) => {
         const box = plot.getBoundingClientRect();
-        read(Math.floor(((clientX - box.left) / box.width) * moments.length));
+        read(edges.findLastIndex((edge) => edge <= (100 * (clientX - box.left)) / box.width));
       },
       onpointerleave: () => read(peakIndex),
       onblur: () => read(peakIndex),
@@ -53,13 +56,13 @@ export function timeline(memory) {
       },
     },
     ticks(top).map((bytes) => h("span.tick", { style: bottom(bytes) }, h("span", {}, size(bytes).replace(".0 ", " ")))),
-    svg("svg", { viewBox: `0 0 ${moments.length} 100`, preserveAspectRatio: "none" }, areas(moments, parts, top)),
+    svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, areas(moments, edges, parts, top)),
     h("i.peak-line", { style: `left: ${x}%` }),
     h("i.peak-dot", { style: `left: ${x}%; ${bottom(peak)}` }),
     h("span.peak-flag", { style: `left: ${x}%; transform: translateX(${-x}%)` }, flag),
     cursor,
   );
-  return [readout, h(`div.chart${ranOut ? ".ran-out" : ""}`, {}, plot, phases(moments))];
+  return [readout, h(`div.chart${ranOut ? ".ran-out" : ""}`, {}, plot, phases(moments, edges))];
 }
 
 function total(moment) {
@@ -75,12 +78,20 @@ function legendEntry({ key, title }, bytes) {
   return h(`div.${key}`, {}, h("dt", {}, sentence(title)), h("dd", {}, size(bytes)));
 }
 
-// Memory changes in jumps, so each moment is a column.
-function areas(moments, parts, top) {
+// Memory changes in jumps, so each moment is a column. The optimizer's are few and may hold the peak, so they are wider.
+function columnEdges(moments) {
+  const count = moments.filter(({ phase }) => phase === "optimizer").length;
+  const wide = Math.max(1, (moments.length - count) / (7 * count));
+  const edges = [0];
+  for (const { phase } of moments) edges.push(edges.at(-1) + (phase === "optimizer" ? wide : 1));
+  return edges.map((edge) => (100 * edge) / edges.at(-1));
+}
+
+function areas(moments, edges, parts, top) {
   const edge = (count) =>
     moments.flatMap((moment, index) => {
       const y = 100 - (100 * total({ bytes: moment.bytes.slice(0, count) })) / top;
-      return [`${index},${y}`, `${index + 1},${y}`];
+      return [`${edges[index]},${y}`, `${edges[index + 1]},${y}`];
     });
   return parts.map(({ key }, at) => svg("polygon", { class: key, points: [...edge(at + 1), ...edge(at).reverse()].join(" ") }));
 }
@@ -92,12 +103,12 @@ function ticks(top) {
   return Array.from({ length: Math.floor(top / gap) + 1 }, (_, index) => index * gap);
 }
 
-function phases(moments) {
+function phases(moments, edges) {
   const spans = [];
-  for (const { phase } of moments) {
-    if (spans.at(-1)?.phase === phase) spans.at(-1).count++;
-    else spans.push({ phase, count: 1 });
+  for (const [index, { phase }] of moments.entries()) {
+    if (spans.at(-1)?.phase !== phase) spans.push({ phase, width: 0 });
+    spans.at(-1).width += edges[index + 1] - edges[index];
   }
-  const span = ({ phase, count }) => h("span", { style: `width: ${(100 * count) / moments.length}%`, title: phase }, phase);
+  const span = ({ phase, width }) => h("span", { style: `width: ${width}%`, title: phase }, width >= NAME_PERCENT && phase);
   return h("div.phases", {}, spans.map(span));
 }

@@ -35,7 +35,7 @@ def _finding_lines(fate: Fate, finding: Finding) -> list[str]:
 
 def _total_lines(totals: list[Total]) -> list[str]:
     rows = [
-        ["  " * total.is_part + total.title, *_cells(total.change, _time if total.is_time else size)]
+        ["  " * total.is_part + total.title, *_cells(total.change, _time if total.is_time else size, not total.is_part)]
         for total in totals
     ]
     return _align([["", "before", "after", "change"], *rows]) if rows else []
@@ -52,11 +52,11 @@ def _layer_lines(layers: list[LayerChange]) -> list[str]:
     return _align(rows) + left_out(layers, _MOST_LAYERS, "more layer") if layers else []
 
 
-def _cells(change: Change, show: Callable[[float], str]) -> list[str]:
+def _cells(change: Change, show: Callable[[float], str], with_share: bool = True) -> list[str]:
     figures = ["-" if value is None else show(value) for value in (change.before, change.after)]
     if not change.difference:
         return [*figures, "" if change.difference is None else "same"]
-    share = f" ({change.difference / change.before:+.0%})" if change.before else ""
+    share = f" ({change.difference / change.before:+.0%})" if change.before and with_share else ""
     return [*figures, f"{'+' if change.difference > 0 else ''}{show(change.difference)}{share}"]
 
 

@@ -1,7 +1,9 @@
 """`lightning-inplace show` and `compare`, which read stored reports and need no torch."""
 
 import argparse
+import os
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -35,7 +37,10 @@ def main(arguments: Sequence[str]) -> None:
         text = render(runs)
     except (AttributeError, TypeError, ValueError) as error:  # loading does not check the type of each figure
         parser.error(printable(f"cannot read {' or '.join(paths)}: its fields are damaged ({error})"))
-    print(text)
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as under `| head`. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _load(path: str) -> Report:

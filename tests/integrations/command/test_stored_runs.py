@@ -12,11 +12,12 @@ from lightning_inplace.report import Conflict, Layer, Memory, Report, Site
 
 pytestmark = pytest.mark.slow
 
+COMMAND = Path(sys.executable).with_name("lightning-inplace")
 RELEASED = Path(__file__).parents[2] / "data" / "report-format-1.json"
 
 
 def run(*arguments, **variables):
-    command = [str(Path(sys.executable).with_name("lightning-inplace")), *arguments]
+    command = [COMMAND, *arguments]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=300)
 
 
@@ -40,6 +41,14 @@ def test_show_points_from_the_first_run_in_a_folder_to_the_newest():
     for folder in ("inplace", "inplace/run_2", "inplace/run_10"):
         store(folder, Report().to_json())
     assert "The newest is inplace/run_10." in run("show", "inplace/").stdout
+
+
+def test_a_reader_that_has_gone_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([COMMAND, "show", RELEASED], stdout=writer, stderr=subprocess.PIPE, timeout=300)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 def test_compare_prints_the_faults_the_peak_and_the_layers():
