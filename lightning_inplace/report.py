@@ -218,6 +218,7 @@ class Memory(MemoryParts):
     ran_out: bool = False
     timeline: list[MemoryParts] = field(default_factory=list)  # in the order of events, with the peak among them
     largest_activations: list[Activations] = field(default_factory=list)
+    withheld: list[str] = field(default_factory=list)  # why a checkpoint that might help most is not offered
 
 
 @dataclass

@@ -112,6 +112,7 @@ def _memory(memory: Memory) -> View:
         "device": printable(memory.device),
         "step": memory.step,
         "ran_out": memory.ran_out,
+        "withheld": [printable(sentence) for sentence in memory.withheld],
         "parts": [{"key": part, "title": title, "bytes": getattr(memory, part)} for part, title in PARTS.items()],
         "peak_index": next(index for index, each in enumerate(moments) if each is peak),
         "timeline": [

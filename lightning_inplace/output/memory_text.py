@@ -5,6 +5,7 @@ from lightning_inplace.text import fold_names, printable, size
 
 _PHASES = {"forward": "the forward pass", "backward": "backward", "optimizer": "the optimizer's step"}
 _MOST_SAVINGS_IN_MESSAGE = 3
+_NOTHING_FOUND = "No checkpoint or in-place module was found that safely lowers it by 2% or more."
 _OTHER_WAYS = {
     "activations": "A smaller batch, with gradient accumulation, or mixed precision would lower it.",
     "optimizer state": "An optimizer with less state would lower it, as would sharding it over several devices.",
@@ -23,17 +24,17 @@ def memory_lines(memory: Memory) -> list[str]:
 
 
 def saving_lines(memory: Memory, savings: list[Saving]) -> list[str]:
+    withheld = list(map(printable, memory.withheld))
     if not savings:
-        largest = next(iter(_parts(memory)))
-        return ["No module would lower it by 2% or more, checkpointed or made in-place.", _OTHER_WAYS[largest]]
-    return [line for saving in savings for line in (_saving_heading(saving), f"  {printable(saving.advice)}")]
+        return [_NOTHING_FOUND, *withheld, _OTHER_WAYS[next(iter(_parts(memory)))]]
+    return [line for each in savings for line in (_saving_heading(each), f"  {printable(each.advice)}")] + withheld
 
 
 def out_of_memory_notice(report: Report, where: str, report_path: str | None) -> str:
     """`where` is the line that asked for the memory."""
     memory, lines = report.memory, [f"out of memory{where and f' at {where}'}"]
     if memory is None or not memory.ran_out:
-        lines.append("This batch's memory was not measured." + (" The worst batch that was had a" if memory else ""))
+        lines.append("This batch's memory was not measured." + (" An earlier batch was:" if memory else ""))
     if memory is not None:
         lines += [*memory_lines(memory), "what would lower it:"]
         lines += [f"  {line}" for line in saving_lines(memory, report.savings[:_MOST_SAVINGS_IN_MESSAGE])]

@@ -80,7 +80,7 @@ class BatchProfile(Observer):
         self._recording: tuple[Call, _Pattern] | None = None
         self._switch_to(self._root)
 
-    def entering(self, call: Call, args: tuple[Any, ...]) -> None:
+    def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._is_setting_up = False
         if self._in_backward:  # checkpointing runs it again
             self._switch_to(self._paths.get(call.module.name, self._path))

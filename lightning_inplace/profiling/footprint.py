@@ -26,8 +26,10 @@ from lightning_inplace._torch.tensors import (
     viewed_bytes,
 )
 from lightning_inplace.profiling.holdings import Holdings
+from lightning_inplace.profiling.side_effects import SideEffects
 from lightning_inplace.profiling.timeline import NEVER, Block, ModuleRun, Point, Timeline
 from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.naming import Names
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import BACKWARD, Operation
 from lightning_inplace.tracking.own_copies import own_bytes
@@ -45,7 +47,7 @@ _TOO_LONG = f"The peak was not measured in a batch of more than {_MOST_POINTS:,}
 class Footprint(Observer):
     """Measures one batch. `earlier` is the batch before, if that was measured: some of its tensors may live on."""
 
-    def __init__(self, ledger: Ledger, holdings: Holdings, earlier: "Footprint | None") -> None:
+    def __init__(self, ledger: Ledger, names: Names, holdings: Holdings, earlier: "Footprint | None") -> None:
         self._ledger, self._holdings, self._allocator = ledger, holdings, Allocator()
         self.timeline = Timeline()
         self.obstacle = ""  # why the timeline is not to be used
@@ -58,6 +60,7 @@ class Footprint(Observer):
         self._first_uses: dict[Storage, int] = {}  # of each weight, by node
         self._node_paths: list[tuple[int, tuple[str, ...]]] = []
         self._open_runs: list[ModuleRun] = []
+        self._side_effects = SideEffects(ledger, names, self.timeline, self._open_runs)
         self._window: object = None  # whatever opened it
         self._start = 0
         self._awaiting_gradient: list[Tensor] = []
@@ -67,7 +70,7 @@ class Footprint(Observer):
         for block in earlier.survivors() if earlier else ():
             self._add_block(block.storage, block.nbytes, is_activation=False).born = -1
 
-    def entering(self, call: Call, args: tuple[Any, ...]) -> None:
+    def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._window is _IN_OPTIMIZER:
             self.close_window()
         if self._window is not None or self.obstacle:
@@ -88,6 +91,7 @@ class Footprint(Observer):
             run.input_is_view = base_of(args[0]) is not args[0]
             run.input_could_be_written = _could_be_written(args[0], inputs[0])
         self._open_runs.append(run)
+        self._side_effects.entering(run, args, kwargs)
 
     def leaving(self, call: Call, args: tuple[Any, ...], result: object) -> None:
         if self._window is call:
@@ -95,8 +99,9 @@ class Footprint(Observer):
             for tensor in tensors_in(result):
                 self._note_new(tensor, self._ledger.storage_of(tensor), self._ledger.batch_start, is_activation=False)
         elif self._window is None and self._open_runs and self._open_runs[-1].call is call:
+            self._side_effects.leaving(self._open_runs[-1], args)
             run = self._open_runs.pop()
-            run.end_point, run.end_node = len(self._points), next_node_number()
+            run.end_point, run.end_node, run.end_serial = len(self._points), next_node_number(), self._ledger.serial + 1
             run.outputs = [self._ledger.storage_of(tensor) for tensor in tensors_in(result)]
             if result is not None:  # else it has raised
                 self.timeline.runs.append(run)
@@ -135,8 +140,7 @@ class Footprint(Observer):
         if self._window is not None or not self._has_begun:
             return
         self.timeline.last_writes[storage] = write.serial
-        for run in self._open_runs:
-            run.writes_older_tensors |= storage.born < run.first_serial
+        self._side_effects.wrote(storage)
         for save in operation.backed_up:  # with the diff applied, the step would hold as much
             if save.backup is not None and (copy := save.backup.read()) is not None:
                 self._note_saved(self._note_new(copy, self._ledger.storage_of(copy), -1, is_activation=True), save)
@@ -152,8 +156,7 @@ class Footprint(Observer):
         has_nodes = place.end_node > place.first_node
         if has_nodes:
             self._node_paths.append((place.first_node, operation.call.path))
-        for run in self._open_runs if operation.statistics else ():
-            run.updates_statistics = True
+        self._side_effects.finished(operation)
         # To pick a batch out of a data set, or to take a view of it, is no use of the whole.
         is_use = has_nodes or (bool(self._open_runs) and not set(operation.outputs) & set(operation.storages))
         for tensor, storage in zip(operation.tensors, operation.storages, strict=True) if is_use else ():

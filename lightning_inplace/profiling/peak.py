@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import asdict
+from typing import NamedTuple
 
 from lightning_inplace.options import DEFAULT_STEPS
 from lightning_inplace.profiling.footprint import Footprint
@@ -16,41 +17,62 @@ from lightning_inplace.tracking.naming import Names
 
 _MOST_EARLY_BATCHES = 100
 _GROWTH_WORTH_MEASURING = 1.02
+_GROWTH_WORTH_A_NOTE = 1.1
 _MOST_ACTIVATIONS = 3
+_TOO_LOW = "The true peak may be higher: a batch whose peak was not measured kept more for backward than any that was."
+_SURVIVED = "An allocation failed in a batch, and the program went on. The peak does not count that request."
 _COMPILED = "On a CPU, the peak is not measured in a batch that runs compiled code."
 
 
+class InputSize(NamedTuple):
+    """A batch's memory grows with either. Attention's grows with the length, even if the bytes are held constant."""
+
+    nbytes: int = 0
+    length: int = 0  # of the longest dimension but the first
+
+
 class Peak:
-    """Measures each batch of the first steps. After those, only one that is larger than all before, or follows one."""
+    """Measures each batch of the first steps. After those, only one that is likely to be worse, and a few more."""
 
     def __init__(self, ledger: Ledger, names: Names) -> None:
         self._ledger, self._names, self._holdings = ledger, names, Holdings(ledger, names)
         self.footprint: Footprint | None = None
         self._earlier: Footprint | None = None
-        self._step = self._batches = self._most_input_bytes = self._most_saved_bytes = 0
+        self._step = self._batches = self._most_saved_bytes = self._most_measured_saved_bytes = 0
+        self._most_input = InputSize()
         self._is_due = False
         self._worst: tuple[Timeline, Trace] | None = None  # until its savings are worked out
         self._savings: list[Saving] = []
         self._uncharted_bytes: int | None = None
         self.memory: Memory | None = None
-        self.notes: list[str] = []
+        self._notes: dict[str, None] = {}
 
-    def begin(self, step: int, input_bytes: int) -> None:
+    @property
+    def notes(self) -> list[str]:
+        is_too_low = self.memory and self._most_saved_bytes > _GROWTH_WORTH_A_NOTE * self._most_measured_saved_bytes
+        return [*self._notes, *([_TOO_LOW] if is_too_low else [])]
+
+    def begin(self, step: int, input_size: InputSize) -> None:
         """Does nothing if the batch has begun already, as when an optimizer calls its closure again."""
         if self.footprint is not None:
             return
         is_early = step < DEFAULT_STEPS and self._batches < _MOST_EARLY_BATCHES
-        is_larger = input_bytes > _GROWTH_WORTH_MEASURING * self._most_input_bytes
+        sizes = list(zip(input_size, self._most_input, strict=True))
+        is_larger = any(now > _GROWTH_WORTH_MEASURING * most for now, most in sizes)
+        # Memory also grows with no sign in the batch, as when something leaks or a second optimizer begins.
+        is_sampled = step >= 2 * max(self._step, 1)
         earlier, self._earlier = self._earlier, None
-        if is_early or is_larger or self._is_due:
-            self._most_input_bytes, self._is_due = max(input_bytes, self._most_input_bytes), False
+        if is_early or is_larger or is_sampled or self._is_due:
+            self._most_input, self._is_due = InputSize(*map(max, sizes)), False
             self._step, self._batches = step, self._batches + 1
-            self.footprint = Footprint(self._ledger, self._holdings, earlier)
+            self.footprint = Footprint(self._ledger, self._names, self._holdings, earlier)
 
     def note_saved_bytes(self, nbytes: int) -> None:
         """A batch can grow while its input does not, as when a layer unfreezes. Then the next one is measured."""
         self._is_due |= self.footprint is None and nbytes > _GROWTH_WORTH_MEASURING * self._most_saved_bytes
         self._most_saved_bytes = max(nbytes, self._most_saved_bytes)
+        if self.footprint is not None:
+            self._most_measured_saved_bytes = max(nbytes, self._most_measured_saved_bytes)
 
     def pause(self) -> None:
         if self.footprint is not None:
@@ -66,8 +88,8 @@ class Peak:
             return
         timeline, device = footprint.close(), self._holdings.device
         obstacle = footprint.obstacle or (_COMPILED if has_compiled_code and device.type == "cpu" else "")
-        if obstacle and obstacle not in self.notes:
-            self.notes.append(obstacle)
+        if note := obstacle or (_SURVIVED if timeline.failed_point >= 0 and not ran_out else ""):
+            self._notes[note] = None
         has_moved = self._holdings.main_device() not in (None, device)
         if obstacle or has_moved or not timeline.points or (ran_out and timeline.failed_point < 0):
             return
@@ -82,9 +104,11 @@ class Peak:
         return latest
 
     def savings(self, layers: list[Layer]) -> list[Saving]:
-        if self._worst is not None:
+        if self._worst is not None and self.memory is not None:
             worst, self._worst, self._savings = self._worst, None, []
-            self._savings = Savings(*worst, self._names, layers).best()
+            savings = Savings(*worst, self._names, layers)
+            self._savings = savings.best()
+            self.memory.withheld = savings.withheld(self._savings)
         return self._savings
 
     def _memory_of(self, timeline: Timeline) -> Memory:

@@ -1,13 +1,12 @@
 """Finds the changes that would lower a batch's peak, and words them."""
 
-import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
 from torch import nn
 
-from lightning_inplace._torch.modules import has_backward_hooks, has_forward_hooks, is_module_call
-from lightning_inplace.origins import is_users
+from lightning_inplace._torch.modules import has_backward_hooks
+from lightning_inplace.profiling.checkpoints import Checkpoints
 from lightning_inplace.profiling.timeline import ModuleRun, Timeline
 from lightning_inplace.profiling.what_if import WhatIf
 from lightning_inplace.report import Frame, Layer, Saving
@@ -16,14 +15,15 @@ from lightning_inplace.source.flags import idle_callers_look_safe, idle_code_may
 from lightning_inplace.source.ownership import Ownership
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import Unprovable
-from lightning_inplace.source.syntax import frame_at, frame_of, nodes_around, span_of
+from lightning_inplace.source.syntax import frame_at, span_of
 from lightning_inplace.source.trace import Trace
-from lightning_inplace.text import family_of, fold_names, location
+from lightning_inplace.text import fold_names, location
 from lightning_inplace.tracking.naming import Names
 
 LEAST_SHARE_OF_PEAK = 0.02
 _MOST_SAVINGS = 5
-_MOST_EDITS = 2
+_MOST_WITHHELD = 3
+_AS_GOOD = 1.02
 # The others with an `inplace` flag, such as SiLU, copy their input for backward when they work in place.
 _GAIN_IN_PLACE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.CELU, nn.SELU, nn.Dropout)
 # In place, the rest save their output instead of their input, so no later write may touch it.
@@ -41,38 +41,33 @@ class Savings:
         for run in timeline.runs:
             if run.end_node > run.first_node and not names.is_root(run.call.module.name):
                 self._runs[run.call.module.name].append(run)
+        self._checkpoints = Checkpoints(timeline, trace, names, self._runs)
 
     def best(self) -> list[Saving]:
-        """Of two that save as much, the one that costs no time comes first."""
-        found = [*self._in_place(), *self._checkpoints()]
-        return sorted(found, key=lambda saving: (-saving.peak_bytes_saved, saving.extra_ms))[:_MOST_SAVINGS]
+        safe = [name for name in self._runs if not self._checkpoints.obstacle(name)]
+        best = _distinct([*self._in_place(), *self._checkpointed(safe)])[:_MOST_SAVINGS]
+        for saving in (each for each in best if each.action == "checkpoint"):
+            edits, cls = self._checkpoints.edits(saving.modules), self._class_of(saving.modules)
+            saving.advice = self._checkpoints.advice(saving.modules, edits)
+            built = self._building_lines(saving.modules, cls) if cls and not edits else []
+            saving.lines = built or self._checkpoints.calling_lines(saving.modules)
+        return best
 
-    def _checkpoints(self) -> Iterator[Saving]:
-        families: defaultdict[tuple[str, type | None], list[str]] = defaultdict(list)
-        for name in filter(self._could_be_checkpointed, self._runs):
-            families[family_of(name), self._names.class_of(name)].append(name)
-        for (_, cls), names in families.items():
-            runs = self._runs_of(names)
-            if cls is not None and (saved := self._what_if.checkpointed(runs)) >= self._least:
-                extra_ms = sum(self._forward_ms.get(name, 0.0) for name in names)
-                edits = [_checkpoint_edit(run) for run in {run.call: run for run in runs}.values()]
-                lines = list({location(line): line for line in map(_calling_line, runs)}.values())
-                if not all(edits):
-                    lines = self._building_lines(names, cls) or lines
-                advice = _checkpoint_advice(names, edits, any(run.updates_statistics for run in runs))
-                yield Saving("checkpoint", names, saved, cls.__name__, extra_ms, advice, lines)
+    def withheld(self, offered: list[Saving]) -> list[str]:
+        """A sentence for each checkpoint that might have beaten all that is offered, and is not safe."""
+        to_beat = _AS_GOOD * offered[0].peak_bytes_saved if offered else 0
+        sentences = []
+        for saving in _distinct(list(self._checkpointed(list(self._runs)))):
+            obstacle = next(filter(None, map(self._checkpoints.obstacle, saving.modules)), "")
+            if obstacle and saving.peak_bytes_saved > to_beat:
+                sentences.append(f"A checkpoint on {fold_names(saving.modules)} is not offered: it {obstacle}.")
+        return sentences[:_MOST_WITHHELD]
 
-    def _could_be_checkpointed(self, name: str) -> bool:
-        """A checkpoint saves its inputs and runs the module twice. So no input may be written, nor a hook be set."""
-        module, last_writes = self._names.module(name), self._timeline.last_writes
-        if module is None or any(map(has_forward_hooks, module.modules())):
-            return False
-        return not any(
-            run.writes_older_tensors
-            or name in run.call.path[:-1]
-            or any(last_writes.get(storage, -1) >= run.first_serial for storage in run.inputs)
-            for run in self._runs[name]
-        )
+    def _checkpointed(self, candidates: list[str]) -> Iterator[Saving]:
+        for names in self._checkpoints.groups(candidates):
+            if (saved := self._what_if.checkpointed(self._runs_of(names))) >= self._least:
+                extra_ms, cls = sum(self._forward_ms.get(name, 0.0) for name in names), self._class_of(names)
+                yield Saving("checkpoint", names, saved, cls.__name__ if cls else "", extra_ms)
 
     def _in_place(self) -> Iterator[Saving]:
         if any(map(has_backward_hooks, self._names.modules().values())):  # they make autograd refuse such writes
@@ -136,6 +131,10 @@ class Savings:
             return []
         return [frame_at(call.file, span_of(call.node), call.function) for call in calls.values()]
 
+    def _class_of(self, names: list[str]) -> type | None:
+        classes = set(map(self._names.class_of, names))
+        return classes.pop() if len(classes) == 1 else None
+
     def _callers(self, name: str) -> list[str]:
         return [code.co_filename for code, _ in self._runs[name][0].call.entry.stack()]
 
@@ -143,34 +142,21 @@ class Savings:
         return [run for name in names for run in self._runs[name]]
 
 
-def _calling_line(run: ModuleRun) -> Frame:
-    return frame_of(run.call.entry.innermost)
+def _distinct(savings: list[Saving]) -> list[Saving]:
+    """Best first. Of two on the same layers that save about as much, the quicker stays. A part of a group goes."""
+    kept: list[Saving] = []
+    for saving in sorted(savings, key=lambda each: (each.extra_ms, -each.peak_bytes_saved)):
+        as_good = (each for each in kept if _AS_GOOD * each.peak_bytes_saved >= saving.peak_bytes_saved)
+        if not any(each.action == saving.action and _is_within(each.modules, saving.modules) for each in as_good):
+            kept.append(saving)
+    wholes = [set(each.modules) for each in kept if each.action == "checkpoint"]
+    kept = [each for each in kept if each.action == "inplace" or not any(set(each.modules) < other for other in wholes)]
+    return sorted(kept, key=lambda each: -each.peak_bytes_saved)
 
 
-def _checkpoint_advice(names: list[str], edits: list[str], updates_statistics: bool) -> str:
-    distinct = list(dict.fromkeys(edits))
-    if all(distinct) and len(distinct) <= _MOST_EDITS:
-        advice = f"{', and '.join(distinct)}"
-    else:
-        wrapped = "m.forward = functools.partial(checkpoint, m.forward, use_reentrant=False)"
-        advice = f"once the model is built, set `{wrapped}` for each m of {fold_names(names)}"
-    advice += ", with `checkpoint` from torch.utils.checkpoint. The forward then runs twice,"
-    if updates_statistics:
-        return f"{advice} so batch norm updates its running statistics twice in a step."
-    return f"{advice} and so does any side effect in it."
-
-
-def _checkpoint_edit(run: ModuleRun) -> str:
-    """Empty unless a line of the user's calls the module itself, and not a container or a library."""
-    site = run.call.entry
-    if site.plumbing is None or not is_users(site.innermost[0].co_filename):
-        return ""
-    node = next(iter(nodes_around(site.innermost)), None)
-    if not (isinstance(node, ast.Call) and site.plumbing and is_module_call(site.plumbing[-1])):
-        return ""
-    arguments = ", ".join(ast.unparse(each) for each in (node.func, *node.args, *node.keywords))
-    where = location(_calling_line(run))
-    return f"at {where}, replace `{ast.unparse(node)}` by `checkpoint({arguments}, use_reentrant=False)`"
+def _is_within(inner: list[str], outer: list[str]) -> bool:
+    prefixes = tuple(f"{name}." for name in outer)
+    return all(f"{name}.".startswith(prefixes) for name in inner)
 
 
 def _flag_advice(names: list[str], lines: list[Frame], cls: type) -> str:

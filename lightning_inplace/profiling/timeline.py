@@ -55,10 +55,11 @@ class ModuleRun:
     inputs: list[Storage]
     end_point: int = NEVER
     end_node: int = NEVER
+    end_serial: int = NEVER
     outputs: list[Storage] = field(default_factory=list)
     input_could_be_written: bool = False  # autograd would allow a write to its one argument
     input_is_view: bool = False
-    writes_older_tensors: bool = False
+    side_effect: str = ""  # why its forward cannot run twice, in words
     updates_statistics: bool = False
 
 
@@ -70,6 +71,8 @@ class Timeline:
     blocks: dict[Storage, Block] = field(default_factory=dict)
     runs: list[ModuleRun] = field(default_factory=list)
     last_writes: dict[Storage, int] = field(default_factory=dict)  # by serial number
+    # The serial numbers at which a tensor was read and was made, if it was then written to before backward.
+    overwritten_reads: list[tuple[int, int]] = field(default_factory=list)
     parameter_bytes: int = 0
     constant_bytes: int = 0
     failed_point: int = -1  # the latest at which an allocation failed

@@ -20,6 +20,10 @@ class WhatIf:
         self._timeline, self._points = timeline, timeline.points
         self._blocks = sorted(timeline.blocks.values(), key=lambda block: block.born)
         self._nodes = sorted((point.node, index) for index, point in enumerate(self._points) if point.node >= 0)
+        # For each storage, the end of the last call of a module that took or returned it.
+        self._last_handed_on = {
+            storage: run.end_point for run in timeline.runs for storage in (*run.inputs, *run.outputs)
+        }
 
     def checkpointed(self, runs: Iterable[ModuleRun]) -> int:
         changes, recomputations = self._no_changes(), []
@@ -30,8 +34,11 @@ class WhatIf:
             begins, ends = backward or (NEVER, NEVER)
             made = self._made_in(run)
             for block in made:
-                is_kept_for_itself = 0 <= block.newest_saver < run.end_node and block.storage not in run.outputs
-                if is_kept_for_itself:  # it would last only until the next operation has used it
+                is_handed_on = block.storage in run.outputs and (
+                    self._last_handed_on[block.storage] > run.end_point or block.died > ends
+                )
+                if 0 <= block.newest_saver < run.end_node and not is_handed_on:
+                    # It would last only until the next operation has used it.
                     self._change(changes, min(block.born + 2, run.end_point), min(begins, block.died), -block.nbytes)
             for kept in filter(None, map(self._timeline.blocks.get, set(run.inputs))):
                 self._change(changes, kept.died, ends, kept.nbytes)

@@ -2,9 +2,10 @@
 
 from lightning_inplace._torch.allocators import is_out_of_memory
 from lightning_inplace._torch.state import without_function_modes
-from lightning_inplace._torch.tensors import tensors_in, viewed_bytes
+from lightning_inplace._torch.tensors import is_dense, tensors_in, viewed_bytes
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.profiling.batch_profile import Path
+from lightning_inplace.profiling.peak import InputSize
 from lightning_inplace.profiling.profiler import Profiler
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.tracking.observer import Observer
@@ -17,15 +18,17 @@ class Measuring:
 
     def __init__(self, profiler: Profiler, root: Path, gaps: Gaps) -> None:
         self._profiler, self._peak, self._root, self._gaps = profiler, profiler.peak, root, gaps
-        self._input_bytes = 0
+        self._input = InputSize()
 
     def note_input(self, batch: object) -> None:
         """A larger input is the usual sign that a batch will be the worst so far."""
         with without_function_modes(), self._gaps.guarding(_TASK):
-            self._input_bytes = sum(map(viewed_bytes, tensors_in(batch)))
+            tensors = tensors_in(batch)
+            lengths = (length for tensor in filter(is_dense, tensors) for length in tensor.shape[1:])
+            self._input = InputSize(sum(map(viewed_bytes, tensors)), max(lengths, default=0))
 
     def begin(self, step: int) -> list[Observer]:
-        self._peak.begin(step, self._input_bytes)
+        self._peak.begin(step, self._input)
         return [self._profiler.begin(self._root), *self.ongoing()]
 
     def ongoing(self) -> list[Observer]:

@@ -133,7 +133,7 @@ class Tracer(Observer):
         self._open.clear()
         self._last_child.clear()
 
-    def entering(self, call: Call, args: tuple[Any, ...]) -> None:
+    def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._is_worth_tracing() and (module := self._names.module(call.module.name)) is not None:
             run = self._open[call] = Execution(Place(call.entry, self._ledger.serial + 1, 0), self._outlines(args))
             self.trace.runs.append(run)

@@ -173,7 +173,7 @@ class Interception(TorchFunctionMode):
             if watch is not None and call.entry.is_new:
                 has_begun_tracing = watch.begin_tracing(state, call.entry)
             if observers.entering:
-                observers.announce(observers.entering, call, args[1:])
+                observers.announce(observers.entering, call, args[1:], kwargs)
             recorder = self.coverage.recorder_of_backward if state.passes else self.coverage.recorder_of(call)
             if recorder is state.recorder:
                 result = original(*args, **kwargs)

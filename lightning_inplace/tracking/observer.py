@@ -26,7 +26,7 @@ class Observer:
     gap in the report, and the run goes on. During backward, several of the engine's threads may call them at once.
     """
 
-    def entering(self, call: Call, args: tuple[Any, ...]) -> None:
+    def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A module of the model is about to run."""
 
     def leaving(self, call: Call, args: tuple[Any, ...], result: object) -> None:

@@ -44,7 +44,7 @@ class QuietCalls(Observer):
         self._meet(result)
         self._ledger.quiet_since = 0
 
-    def entering(self, call: Call, args: tuple[Any, ...]) -> None:
+    def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ledger = self._ledger
         if not self._in_backward:
             self._outer.append(ledger.quiet_since)

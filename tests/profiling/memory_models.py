@@ -1,5 +1,7 @@
 """Small models whose peaks lie in different places, and a loop to train them."""
 
+from collections import OrderedDict
+
 import torch
 from allocations import peak_of
 from torch import nn
@@ -55,6 +57,21 @@ def leaky():
 def normalised():
     layers = (each for _ in range(4) for each in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ELU()))
     return nn.Sequential(*layers), (16, 8, 32, 32), torch.optim.Adam
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = (each for _ in range(2) for each in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True)))
+        self.body = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return x + self.body(x)
+
+
+def residual():
+    named = OrderedDict((name, ResidualBlock()) for name in ("low", "middle", "high", "top"))
+    return nn.Sequential(named), (16, 8, 32, 32), torch.optim.SGD
 
 
 def train(model, shape, make_optimizer, steps=3):

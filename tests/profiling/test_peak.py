@@ -90,6 +90,28 @@ def test_the_worst_batch_is_found_and_stands_beside_the_median(long_step):
     assert "64.0 KiB      4.0 MiB" in str(report)
 
 
+def test_a_longer_input_of_as_many_bytes_is_measured():
+    model = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    with track(model) as tracker:
+        for step in range(16):
+            model(torch.randn((2, 256, 8) if step == 14 else (32, 16, 8))).sum().backward()
+            torch.optim.SGD(model.parameters()).step()
+    assert tracker.report.memory.step == 14
+
+
+def test_a_worse_batch_that_was_not_measured_is_owned_up_to():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
+    optimizer = torch.optim.SGD(model.parameters())
+    with track(model) as tracker:
+        for step in range(16):
+            x = model(torch.randn(256, 64))
+            for _ in range(10 if step == 13 else 0):
+                x = x.tanh()
+            x.sum().backward()
+            optimizer.step()
+    assert "The true peak may be higher" in str(tracker.report)
+
+
 def test_a_slice_of_a_data_set_counts_its_own_bytes_from_the_first_step():
     model = nn.Linear(8, 1)
     with track(model) as tracker:
@@ -181,6 +203,17 @@ def test_running_out_of_memory(phase, capsys):
     assert "checkpoint {0,1,2,3} (Block)" in message
     if phase == "forward":
         assert "the forward pass of 4 (Hungry)" in message
+
+
+def test_running_out_of_memory_and_going_on_leaves_a_note():
+    model = nn.Linear(4, 4)
+    with track(model) as tracker:
+        loss = model(torch.ones(4)).sum()
+        with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+            ask_too_much()
+        loss.backward()
+    assert (tracker.report.status, tracker.report.memory.ran_out) == ("ok", False)
+    assert "An allocation failed" in str(tracker.report)
 
 
 def test_a_report_keeps_its_memory_figures_on_disk():

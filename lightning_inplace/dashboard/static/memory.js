@@ -19,7 +19,13 @@ export function memory(figures, savings) {
       "div.memory-view",
       {},
       h("div.panel.peak", {}, timeline(figures)),
-      h("div.panel.savings", {}, h("h3", {}, "What would lower the peak"), advice(savings, figures)),
+      h(
+        "div.panel.savings",
+        {},
+        h("h3", {}, "What would lower the peak"),
+        advice(savings, figures),
+        figures.withheld.map((why) => h("p.muted.remark", {}, why)),
+      ),
     ),
   ];
 }

@@ -1,0 +1,106 @@
+"""Notes what would go wrong if a module's forward ran a second time, as it does under checkpointing."""
+
+import gc
+import pickle
+import random
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy
+from torch import Tensor
+from torch.nn import Module
+
+from lightning_inplace._torch.modules import own_buffers
+from lightning_inplace.profiling.timeline import ModuleRun, Timeline
+from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.naming import Names
+from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.records import Owner, Storage
+
+_MOST_OBJECTS = 300
+_STOCK_ATTRIBUTES = frozenset(vars(Module()))
+_GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
+
+_DRAWS = "draws random numbers that a checkpoint would not draw again"
+_CHANGES_ITSELF = "changes a module's attributes"
+_CHANGES_ARGUMENT = "changes an object that it is passed, such as a cache (with Hugging Face, pass use_cache=False)"
+_WRITES = "writes to a tensor from outside"
+
+
+class SideEffects:
+    """Sets `side_effect` on the calls that have one. `open_runs` is the calls under way, which the caller keeps."""
+
+    def __init__(self, ledger: Ledger, names: Names, timeline: Timeline, open_runs: list[ModuleRun]) -> None:
+        self._ledger, self._names, self._timeline, self._open_runs = ledger, names, timeline, open_runs
+        self._before: dict[ModuleRun, tuple[dict[str, Any], dict[str, object]]] = {}
+        self._reads: defaultdict[Storage, list[int]] = defaultdict(list)  # by serial number
+
+    def entering(self, run: ModuleRun, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        name = run.call.module.name
+        module = self._names.module(name)
+        if module is not None and not (self._names.is_root(name) or type(module).__module__.startswith("torch.")):
+            self._before[run] = kwargs, _state_of(module, args, kwargs)
+
+    def leaving(self, run: ModuleRun, args: tuple[Any, ...]) -> None:
+        if run in self._before:
+            kwargs, before = self._before.pop(run)
+            if (module := self._names.module(run.call.module.name)) is not None:
+                after = _state_of(module, args, kwargs)
+                self._blame(next((effect for effect in before if before[effect] != after[effect]), ""))
+
+    def finished(self, operation: Operation) -> None:
+        if not self._open_runs:
+            return
+        if operation.kwargs.get("generator") is not None:
+            self._blame(_DRAWS)
+        for run in self._open_runs if operation.statistics else ():
+            run.updates_statistics = True
+        for storage in operation.storages:
+            if storage.born < self._open_runs[-1].first_serial and storage.owner is not Owner.PARAMETER:
+                self._reads[storage].append(operation.serial)
+
+    def wrote(self, storage: Storage) -> None:
+        if storage.label.endswith("num_batches_tracked"):  # it goes with the running statistics
+            return
+        for run in self._open_runs:
+            if storage.born < run.first_serial:
+                run.side_effect = run.side_effect or _WRITES
+        reads = self._reads.pop(storage, ())
+        if reads and self._ledger.has_live_saves():
+            self._timeline.overwritten_reads += [(serial, storage.born) for serial in reads]
+
+    def _blame(self, effect: str) -> None:
+        for run in self._open_runs:
+            run.side_effect = run.side_effect or effect
+
+
+def _state_of(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, object]:
+    """What a call could change, under the words for that change."""
+    attributes = [value for name, value in vars(module).items() if name not in _STOCK_ATTRIBUTES]
+    return {
+        _DRAWS: (hash(random.getstate()), pickle.dumps(numpy.random.get_state(legacy=False))),
+        _CHANGES_ITSELF: _fingerprint([*own_buffers(module).values(), *attributes]),
+        _CHANGES_ARGUMENT: _fingerprint([*args, *kwargs.values()]),
+    }
+
+
+def _fingerprint(values: list[object]) -> list[object]:
+    """It differs once any of the nearest objects is changed. It keeps none alive, and runs no code of theirs."""
+    found: list[object] = []
+    pending = deque(values)
+    while pending and len(found) < len(values) + _MOST_OBJECTS:
+        value: Any = pending.popleft()
+        kind = type(value)
+        if kind in (int, float, bool, str):
+            found.append(value)
+        elif kind in _GENERATORS:
+            found.append(pickle.dumps(value))
+        elif kind in (list, tuple, dict, set, deque) and len(value) > _MOST_OBJECTS:
+            found.append(len(value))
+        elif issubclass(kind, Tensor) or callable(value):
+            found.append(id(value))
+        else:
+            members = gc.get_referents(value)
+            found.append(len(members))
+            pending += members[:_MOST_OBJECTS]
+    return found
