@@ -4,10 +4,11 @@ import inspect
 import re
 import traceback
 import warnings
+from functools import partial
 
 import torch
 from harness import Task, fit, print_table
-from overhead import VARIANTS
+from overhead import anomalies, mutation_allowed, profiled
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -56,7 +57,9 @@ def checkpointed(x, fixed):
 LOUD, SILENT = [residual, two_faults, offset_view], [lost_write, through_data, checkpointed]
 TOOLS = {
     "plain PyTorch": {},
-    **{name: VARIANTS[name] for name in VARIANTS if "context" in VARIANTS[name] and "," not in name},
+    "`detect_anomaly`": {"context": partial(anomalies, True)},
+    "`allow_mutation_on_saved_tensors`": {"context": mutation_allowed},
+    "`torch.profiler`": {"context": profiled},
     "`InplaceGuard(fix=True)`": {"guard": True},
 }
 
