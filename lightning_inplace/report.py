@@ -3,9 +3,10 @@
 import json
 import os
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from enum import StrEnum
 from types import UnionType
 from typing import Any, get_args, get_origin
+
+from lightning_inplace._python import StrEnum
 
 FORMAT_VERSION = 1
 

@@ -63,7 +63,7 @@ def batches(count=4):
 
 def fit(build, *callbacks, data=None, ckpt_path=None, **options):
     """Seeds everything, builds the model by calling `build`, and trains it on a list of ready batches."""
-    L.seed_everything(0, verbose=False)
+    L.seed_everything(0)
     model = build()
     trainer = L.Trainer(callbacks=list(callbacks), **QUIET | options)
     trainer.fit(model, DataLoader(batches() if data is None else data, batch_size=None), ckpt_path=ckpt_path)

@@ -179,7 +179,7 @@ def allocator_of(device: torch.device) -> Allocator:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+    if isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):
         return True
     text = str(error.args[0]) if isinstance(error, RuntimeError) and error.args and type(error.args[0]) is str else ""
     return "DefaultCPUAllocator" in text or "out of memory" in text

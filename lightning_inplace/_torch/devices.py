@@ -38,6 +38,6 @@ def keep_torch_generators(device: torch.device) -> list[Callable[[], object]]:
     """Functions that put torch's generators for the CPU and for this device back as they are now."""
     restorers: list[Callable[[], object]] = [partial(torch.set_rng_state, torch.get_rng_state())]
     if device.type not in ("cpu", "meta"):
-        backend = torch.get_device_module(device)
+        backend = getattr(torch, device.type)
         restorers.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
     return restorers

@@ -19,7 +19,7 @@ from lightning_inplace._torch.tensors import shape_of
 # Without this, as on torch 2.8, the only way to look at a save is to unpack it.
 _SHOWS_DATA = hasattr(SavedTensor, "data")
 # Whether one save can be put to PyTorch's version check on its own.
-CAN_CHECK_SAVES = _SHOWS_DATA and hasattr(SavedTensor, "unpack") and hasattr(SavedTensor, "unpack_hook")
+_CAN_CHECK_SAVES = _SHOWS_DATA and hasattr(SavedTensor, "unpack") and hasattr(SavedTensor, "unpack_hook")
 _RELEASE_STRIDE = 101
 _SAFE_DEPTH = 2000
 _FREED = "a second time"
@@ -63,7 +63,10 @@ class StaleSlot(NamedTuple):
 
 
 def stale_slots_of(node: Any) -> Iterator[StaleSlot]:
-    for slot in _slots(node.__class__) if CAN_CHECK_SAVES else ():
+    for slot in _slots(node.__class__):
+        if not _CAN_CHECK_SAVES:
+            yield from _stale_by_hooking(node, slot)
+            continue
         try:
             saves = _unhooked_saves(node, slot)
         except RuntimeError:  # this node has run, and has freed its saves
@@ -73,12 +76,34 @@ def stale_slots_of(node: Any) -> Iterator[StaleSlot]:
         through_node = _error_of(partial(getattr, node, _unpacking_name(node, slot))) if written else ""
         for save, tensor in written if through_node else ():
             message = _error_of(save.unpack) if len(saves) > 1 else through_node
-            fits = f" {list(shape_of(tensor))}]" in through_node and f"at version {tensor._version};" in through_node
-            if message and "expected version" not in message and fits:
+            if message and "expected version" not in message and _fits(tensor, through_node):
                 message = through_node
             if expected := re.search(r"expected version (\d+)", message):
                 yield StaleSlot(slot.removeprefix("_raw_saved_"), tensor, int(expected[1]), message)
                 through_node = "" if message == through_node else through_node
+
+
+def _stale_by_hooking(node: Any, slot: str) -> Iterator[StaleSlot]:
+    """An older torch shows a saved tensor only to a pack hook. Hooks end its check, so ours raise in its stead."""
+    token = peeked.set([])
+    message = _error_of(partial(getattr, node, _unpacking_name(node, slot)))
+    peeked.reset(token)
+    if expected := re.search(r"expected version (\d+)", message):
+        raw, tensors = getattr(node, slot), node.metadata.setdefault(f"lightning_inplace.{slot}", [])
+        for save in raw if isinstance(raw, (tuple, list)) else [raw]:
+            with suppress(RuntimeError, AttributeError):  # it has hooks already, or is None
+                save.register_hooks(tensors.append, partial(_raise, message))
+        fitting = [tensor for tensor in tensors if _fits(tensor, message)]
+        if len(fitting) == 1:
+            yield StaleSlot(slot.removeprefix("_raw_saved_"), fitting[0], int(expected[1]), message)
+
+
+def _fits(tensor: Tensor, message: str) -> bool:
+    return f" {list(shape_of(tensor))}]" in message and f"at version {tensor._version};" in message
+
+
+def _raise(message: str, packed: object) -> Tensor:
+    raise RuntimeError(message)
 
 
 def has_freed_saves(node: Any) -> bool:
@@ -86,7 +111,7 @@ def has_freed_saves(node: Any) -> bool:
     token = peeked.set([])
     try:
         for slot in _slots(node.__class__):
-            if not CAN_CHECK_SAVES:
+            if not _CAN_CHECK_SAVES:
                 getattr(node, _unpacking_name(node, slot))
             elif any(_FREED in _error_of(each.unpack) for each in _unhooked_saves(node, slot) if each.data is None):
                 return True

@@ -14,6 +14,7 @@ from torch.autograd import profiler_legacy
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.utils.checkpoint import CheckpointFunction
 
 AnyFunction = Callable[..., Any]
 # Gets the original function, the arguments and the keywords of a call.
@@ -41,8 +42,10 @@ ENTER_LABEL = Target(torch.autograd.profiler.record_function, "__enter__")
 EXIT_LABEL = Target(torch.autograd.profiler.record_function, "__exit__")
 PROFILER_START = Target(torch.autograd.profiler, "_run_on_profiler_start")
 LEGACY_PROFILER_START = Target(profiler_legacy, "_enable_profiler_legacy")
-COMPILER_SWITCH = Target(eval_frame, "_maybe_set_eval_frame", "the start and end of compiled code")
-JIT_SCRIPT = Target(getattr(torch.jit, "_script", object), "_script_impl")
+_SWITCH = "_maybe_set_eval_frame" if hasattr(eval_frame, "_maybe_set_eval_frame") else "set_eval_frame"
+COMPILER_SWITCH = Target(eval_frame, _SWITCH, "the start and end of compiled code")
+_SCRIPTING = getattr(torch.jit, "_script", object)
+JIT_SCRIPT = Target(_SCRIPTING, "_script_impl") if hasattr(_SCRIPTING, "_script_impl") else Target(torch.jit, "script")
 EXPORT = Target(torch.export, "export")
 SCRIPT_METHOD = Target(getattr(torch, "ScriptMethod", object), "__call__")
 SCRIPT_FUNCTION = Target(getattr(torch._C, "ScriptFunction", object), "__call__")
@@ -54,10 +57,14 @@ HAS_TORCH_FUNCTION = Target(torch.overrides, "has_torch_function")
 # calls this base class through super(). A native one gives itself away only when its `forward` saves.
 FUNCTION_APPLY = Target(Function if APPLY_IS_NATIVE else _SingleLevelFunction, "apply", "custom Functions")
 SAVE_FOR_BACKWARD = Target(FunctionCtx, "save_for_backward")
+# The Functions that save a checkpoint's inputs. A recent torch needs only the reentrant one.
+CHECKPOINT_FUNCTIONS = (CheckpointFunction, getattr(torch.utils.checkpoint, "_NoopSaveInputs", None))
 
 
 def is_compiled_entry(code: CodeType) -> bool:
     """True for the function of dynamo's that stands around each call of compiled code."""
+    if code.co_name == "_fn":  # its name in an older torch, where other wrappers share it
+        return any(code is each for each in eval_frame._TorchDynamoContext.__call__.__code__.co_consts)
     return code.co_name == "compile_wrapper"
 
 

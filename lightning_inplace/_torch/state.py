@@ -1,15 +1,13 @@
-"""The state that torch keeps for each thread: function modes, saved-tensor hooks and the running transform."""
+"""The state that torch keeps for each thread: function modes, tracers and the running transform."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+from lightning_inplace._torch.thread_values import get_value, set_value
 
 _C: Any = torch._C
 
@@ -22,20 +20,10 @@ has_function_modes: Callable[[], int] = _C._len_torch_function_stack
 any_autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
-hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
-push_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
-pop_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
-# The innermost saved-tensor hooks, which are the only ones that run.
-top_hooks: Callable[[], Hooks | None] = partial(_C._autograd._top_saved_tensors_default_hooks, False)
-
 _FAKE, _PROXY = _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY
 _is_jit_tracing, _count_dispatch_modes = _C._is_tracing, _C._len_torch_dispatch_stack
 _BACKWARD_KEY = "lightning_inplace"
-
-
-def is_checkpoints(hooks: Hooks) -> bool:
-    """True for the hooks of non-reentrant checkpointing, in its forward pass and in its recomputation."""
-    return getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint"
+CAN_RUN_EAGERLY = hasattr(torch.compiler, "set_stance")  # from torch 2.6
 
 
 def is_tracing() -> bool:
@@ -43,6 +31,11 @@ def is_tracing() -> bool:
     if _is_jit_tracing():
         return True
     return bool(_count_dispatch_modes() and (_C._get_dispatch_mode(_FAKE) or _C._get_dispatch_mode(_PROXY)))
+
+
+def running_eagerly() -> AbstractContextManager[Any]:
+    """Compiled code runs as if it were not, if `CAN_RUN_EAGERLY`."""
+    return torch.compiler.set_stance("force_eager") if CAN_RUN_EAGERLY else nullcontext()
 
 
 def place_mode(mode: TorchFunctionMode, on: bool) -> bool:
@@ -71,15 +64,12 @@ def place_mode(mode: TorchFunctionMode, on: bool) -> bool:
 def handed_to_engine(value: object) -> Iterator[None]:
     """Makes `value` visible on each thread that the engine uses for a backward pass begun inside this block."""
     outer = handed_value()
-    _C._stash_obj_in_tls(_BACKWARD_KEY, value)
+    set_value(_BACKWARD_KEY, value)
     try:
         yield
     finally:
-        if outer is None and hasattr(_C, "_remove_obj_from_tls"):
-            _C._remove_obj_from_tls(_BACKWARD_KEY)
-        else:
-            _C._stash_obj_in_tls(_BACKWARD_KEY, outer)
+        set_value(_BACKWARD_KEY, outer)
 
 
 def handed_value() -> Any:
-    return _C._get_obj_in_tls(_BACKWARD_KEY) if _C._is_key_in_tls(_BACKWARD_KEY) else None
+    return get_value(_BACKWARD_KEY)

@@ -43,7 +43,7 @@ def spelling_of(write: Write) -> Kind:
     if op == "__setitem__":
         return Kind.SLICE_ASSIGNMENT
     code, offset = write.place.innermost
-    if dis.opname[code.co_code[offset]] == "BINARY_OP":
+    if dis.opname[code.co_code[offset]].startswith(("BINARY_OP", "INPLACE_")):  # the second is Python 3.10's
         return Kind.AUGMENTED_ASSIGNMENT
     return Kind.UNDERSCORE_METHOD if op.endswith("_") else Kind.OPAQUE_CALL
 

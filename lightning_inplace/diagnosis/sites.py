@@ -3,9 +3,10 @@
 from lightning_inplace.origins import is_plumbing
 from lightning_inplace.report import Frame, Site
 from lightning_inplace.source.construction import constructor_calls
-from lightning_inplace.source.syntax import frame_at, frame_of, span_of
+from lightning_inplace.source.syntax import frame_at, frame_of
 from lightning_inplace.tracking.naming import Names
 from lightning_inplace.tracking.places import Place
+from lightning_inplace.tracking.positions import span_of
 
 
 class Sites:

@@ -1,9 +1,9 @@
 """What changed between two runs, as plain data for the `compare` command and the In-place tab."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import PureWindowsPath
 
+from lightning_inplace._python import StrEnum
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.tables import outcome
 from lightning_inplace.report import Layer, Report, Site, Status

@@ -14,7 +14,8 @@ from lightning_inplace.source.syntax import frame_of, nodes_around
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.text import family_of, location
 from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.places import Instruction, position
+from lightning_inplace.tracking.places import Instruction
+from lightning_inplace.tracking.positions import position
 
 _MOST_EDITS = 2
 _MOST_NAMES_LISTED = 2

@@ -15,10 +15,11 @@ from lightning_inplace.source.flags import idle_callers_look_safe, idle_code_may
 from lightning_inplace.source.ownership import Ownership
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import Unprovable
-from lightning_inplace.source.syntax import frame_at, span_of
+from lightning_inplace.source.syntax import frame_at
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.text import fold_names, location
 from lightning_inplace.tracking.naming import Names
+from lightning_inplace.tracking.positions import span_of
 
 LEAST_SHARE_OF_PEAK = 0.02
 _MOST_SAVINGS = 5

@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction
 
 from lightning_inplace._torch.devices import is_capturing, keep_torch_generators
 from lightning_inplace._torch.graph import node_number, running_node
-from lightning_inplace._torch.state import is_checkpoints, top_hooks
+from lightning_inplace._torch.hook_stack import is_checkpoints, top_hooks
 from lightning_inplace._torch.tensors import (
     Geometry,
     base_of,

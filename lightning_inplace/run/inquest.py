@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lightning_inplace._torch.graph import CAN_CHECK_SAVES, node_number
+from lightning_inplace._torch.graph import node_number
 from lightning_inplace.diagnosis.carriers import Cause, cause_of
 from lightning_inplace.diagnosis.graph_hints import hints_on
 from lightning_inplace.diagnosis.sites import Sites
@@ -16,8 +16,6 @@ from lightning_inplace.tracking.node_log import NodeIndex
 from lightning_inplace.tracking.operations import ORIGINS
 from lightning_inplace.tracking.reach import FailedPass, executed_nodes
 from lightning_inplace.tracking.records import Fault
-
-_OLD_TORCH = "This torch does not show what its graph has saved, so the watch could not name the lines."
 
 
 @dataclass
@@ -63,8 +61,6 @@ class Inquest:
         is_unexplained = len(recorded) < len(evidence.faults)
         if not (is_unexplained or self._records.journal.is_open):
             return
-        if self._records.is_from_watch and not CAN_CHECK_SAVES:
-            self._gaps.add(_OLD_TORCH)
         stale = post_mortem.stale_saves(failed.backward, torch_message if is_unexplained else "")
         found, unplaced = post_mortem.faults_of(stale, failed.backward, index, self._ledger)
         evidence.hints = hints_on(unplaced, self._ledger, self._sites)

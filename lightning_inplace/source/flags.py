@@ -9,9 +9,9 @@ from lightning_inplace.source.construction import init_code_of, self_name
 from lightning_inplace.source.ownership import mentions
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import encloses
-from lightning_inplace.source.syntax import assignments_in, span_of, syntax_of
+from lightning_inplace.source.syntax import assignments_in, syntax_of
 from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.places import position
+from lightning_inplace.tracking.positions import position, span_of
 
 _REPLACING = re.compile(r"(setattr|[^(]*\.(add_module|register_module|set_submodule))\(")
 

@@ -10,7 +10,8 @@ from lightning_inplace._torch.modules import is_module_call
 from lightning_inplace.source.source_file import SourceFile, encloses
 from lightning_inplace.source.trace import Execution, Outline, Trace, storages_in
 from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.places import Place, position
+from lightning_inplace.tracking.places import Place
+from lightning_inplace.tracking.positions import position
 from lightning_inplace.tracking.records import Storage
 
 Node = ast.expr | ast.stmt
@@ -136,7 +137,7 @@ def _receiver(call: ast.Call, run: Execution) -> list[ast.expr]:
         return []
     # A wrapper in Python may turn positional arguments into keywords, and the reverse.
     wrapper = next((code for code in reversed(run.between or []) if code.co_name == call.func.attr), None)
-    is_method = wrapper.co_qualname.startswith("Tensor.") if wrapper else len(run.args) > len(call.args)
+    is_method = wrapper.co_varnames[:1] == ("self",) if wrapper else len(run.args) > len(call.args)
     return [call.func.value] if is_method and not ast.unparse(call.func.value).endswith("Tensor") else []
 
 

@@ -8,8 +8,8 @@ from linecache import getlines
 from pathlib import Path
 from types import CodeType
 
-from lightning_inplace.source.syntax import Span, span_of
 from lightning_inplace.text import short_path
+from lightning_inplace.tracking.positions import Span, layout_of, span_of
 
 NO_FILE = "the code is in a notebook, or has no source file"
 
@@ -29,7 +29,8 @@ class SourceFile:
             raise Unprovable(NO_FILE)
         self._changed = f"{short_path(path)} no longer matches the code that is running"
         try:
-            with warnings.catch_warnings(action="ignore"):  # the import has already shown them
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the import has already shown them
                 self.lines = decode_source(self.content).split("\n")
                 self.tree = ast.parse(self.content)
                 self._codes = list(_codes_in(compile(self.content, path, "exec", dont_inherit=True)))
@@ -40,7 +41,7 @@ class SourceFile:
 
     def check(self, running: CodeType) -> None:
         """Raises unless the file still compiles to this code."""
-        if not any(code == running and [*code.co_positions()] == [*running.co_positions()] for code in self._codes):
+        if not any(code == running and layout_of(code) == layout_of(running) for code in self._codes):
             raise Unprovable(self._changed)
 
     def node_at(self, span: Span) -> ast.expr | ast.stmt | None:

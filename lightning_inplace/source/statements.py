@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from lightning_inplace.origins import is_users
 from lightning_inplace.report import Frame
-from lightning_inplace.source.syntax import Span, assignments_in, frame_at, nodes_around, span_of
+from lightning_inplace.source.syntax import assignments_in, frame_at, nodes_around
 from lightning_inplace.tracking.places import Instruction, Place
+from lightning_inplace.tracking.positions import Span, span_of
 
 _ADDERS = ("append", "appendleft", "extend", "add", "push", "insert")
 _DROPS_THE_GRAPH = {"item", "detach", "data", "tolist", "numpy", "shape", "size", "device", "dtype"}

@@ -7,10 +7,8 @@ from functools import lru_cache
 
 from lightning_inplace.origins import installed_package
 from lightning_inplace.report import Frame
-from lightning_inplace.tracking.places import Instruction, position
-
-# First line, last line, first column, end column. Columns count UTF-8 bytes.
-Span = tuple[int, int, int, int]
+from lightning_inplace.tracking.places import Instruction
+from lightning_inplace.tracking.positions import Span, position, span_of
 
 
 def frame_at(file: str, span: Span, function: str = "") -> Frame:
@@ -26,10 +24,6 @@ def frame_at(file: str, span: Span, function: str = "") -> Frame:
 def frame_of(instruction: Instruction) -> Frame:
     code, offset = instruction
     return frame_at(code.co_filename, position(code, offset), code.co_name)
-
-
-def span_of(node: ast.expr | ast.stmt) -> Span:
-    return node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset or 0
 
 
 def syntax_of(file: str) -> ast.Module:

@@ -15,9 +15,8 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.function import BackwardCFunction
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
-from lightning_inplace._torch.replacements import AnyFunction, function_class_of
+from lightning_inplace._torch.replacements import CHECKPOINT_FUNCTIONS, AnyFunction, function_class_of
 from lightning_inplace._torch.state import handed_to_engine, handed_value, in_func_transform, is_tracing, place_mode
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.ledger import Ledger
@@ -221,7 +220,7 @@ class Interception(TorchFunctionMode):
 
     def apply_function(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         function_class, inputs = args[0], args[1:]
-        is_checkpoint = function_class is CheckpointFunction
+        is_checkpoint = function_class in CHECKPOINT_FUNCTIONS
         self.met_checkpoint |= is_checkpoint
         recorder = self.coverage.recorder_of_backward if is_checkpoint else state.recorder
         if recorder is None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning_inplace._torch.replacements import is_compiled_entry
 from lightning_inplace.origins import STAND_IN_NAME, is_plumbing
+from lightning_inplace.tracking.positions import position
 from lightning_inplace.tracking.transparency import StandIn, call_directly, stand_in_for
 
 Instruction = tuple[CodeType, int]
@@ -228,19 +229,3 @@ def _key_of(key: list[object], frame: FrameType | None, anchor: int) -> tuple[ob
         key += id(frame.f_code), frame.f_lasti
         frame = frame.f_back
     return tuple(key)
-
-
-_positions: dict[int, tuple[CodeType, list[tuple[int, int, int, int]]]] = {}
-_MOST_CACHED_FUNCTIONS = 4096
-
-
-def position(code: CodeType, offset: int) -> tuple[int, int, int, int]:
-    """An instruction's first line, last line, and its first and end columns in UTF-8 bytes."""
-    # Keyed by id, because hashing a code object reads all of it.
-    if id(code) not in _positions:
-        if len(_positions) > _MOST_CACHED_FUNCTIONS:
-            _positions.clear()
-        first = code.co_firstlineno
-        table = [(line or first, last or first, start or 0, end or 0) for line, last, start, end in code.co_positions()]
-        _positions[id(code)] = code, table
-    return _positions[id(code)][1][offset // 2]

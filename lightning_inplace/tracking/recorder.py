@@ -13,15 +13,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_inplace._torch.graph import node_number
-from lightning_inplace._torch.state import (
-    hooks_are_allowed,
-    in_func_transform,
-    next_node_number,
-    pop_hooks,
-    push_hooks,
-    top_hooks,
-    without_function_modes,
-)
+from lightning_inplace._torch.hook_stack import hooks_are_allowed, pop_hooks, push_hooks, top_hooks
+from lightning_inplace._torch.state import in_func_transform, next_node_number, without_function_modes
 from lightning_inplace._torch.tensors import PLAIN_TYPES, base_of, is_dense, node_of, tensors_in, version_of
 from lightning_inplace.errors import FREED_SENTENCE, STANDARD_SENTENCE, InplaceError, refusal_kind
 from lightning_inplace.gaps import Gaps

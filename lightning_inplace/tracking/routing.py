@@ -17,8 +17,9 @@ from torch.optim import Optimizer
 
 from lightning_inplace._torch import replacements as targets
 from lightning_inplace._torch.allocators import give_way
+from lightning_inplace._torch.hook_stack import has_unknown_hooks
 from lightning_inplace._torch.replacements import AnyFunction, Handler, Replacements, is_compiled_entry
-from lightning_inplace._torch.state import handed_value, is_tracing
+from lightning_inplace._torch.state import CAN_RUN_EAGERLY, handed_value, is_tracing
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.interception import Interception
 from lightning_inplace.tracking.operations import BUFFER_BROADCAST, CHECKPOINT, COMPILED_CALL, SCRIPT_CALL, Op
@@ -31,6 +32,10 @@ _OTHER_THREAD = (
     "Modules or backward passes ran on another thread, as under nn.DataParallel, and were not tracked there."
 )
 _OTHERS_COMPILED = "Another thread ran compiled code. For that time, module calls and backward passes were not seen."
+_UNKNOWN_HOOKS = (
+    "Saved-tensor hooks were set before lightning-inplace was imported, and a torch before 2.8 does not show them. "
+    "What was saved under them was not checked."
+)
 _NESTED = "Another guard or tracker took over for a while, so that part of the run is in its report."
 
 
@@ -65,6 +70,8 @@ def start(interception: Interception) -> None:
     if _thread.interceptions:
         _thread.interceptions[-1].activate(False)
         _thread.interceptions[-1].gaps.add(_NESTED)
+    if has_unknown_hooks():
+        interception.gaps.add(_UNKNOWN_HOOKS)
     _thread.interceptions.append(interception)
     _started.append(interception)
     interception.activate(True)
@@ -193,7 +200,8 @@ def _switch_compiler(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
 
 def _enter_compiled(caller: FrameType, runs_eagerly: bool) -> None:
     current = _current()
-    if current is not None:
+    # In torch 2.3, code that is kept from the compiler comes this way too.
+    if current is not None and (CAN_RUN_EAGERLY or not runs_eagerly):
         current[0].met_compiled = True
     if runs_eagerly:
         return

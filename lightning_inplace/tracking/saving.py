@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_inplace._torch.graph import hook_save, peeked, plain_saves_of, running_node
-from lightning_inplace._torch.state import Hooks, handed_value, is_checkpoints, without_function_modes
+from lightning_inplace._torch.hook_stack import Hooks, is_checkpoints
+from lightning_inplace._torch.state import handed_value, without_function_modes
 from lightning_inplace._torch.tensors import geometry_of, has_history, is_dense, tensors_in, version_of
 from lightning_inplace.errors import version_message
 from lightning_inplace.gaps import Gaps

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from lightning_inplace._torch.graph import node_number
-from lightning_inplace._torch.state import has_function_modes, next_node_number, top_hooks, without_function_modes
+from lightning_inplace._torch.hook_stack import top_hooks
+from lightning_inplace._torch.state import has_function_modes, next_node_number, without_function_modes
 from lightning_inplace._torch.tensors import version_of
 from lightning_inplace.tracking.journal import Journal
 from lightning_inplace.tracking.ledger import Ledger

@@ -283,7 +283,8 @@ def test_every_finds_a_silent_fault_after_a_warm_up(watch):
         return hidden
 
     model = Late(lost_write)
-    with warnings.catch_warnings(action="error"), track(model, steps=2, watch=watch):
+    with warnings.catch_warnings(), track(model, steps=2, watch=watch):
+        warnings.simplefilter("error")
         train(model, 12)
     model = Late(lost_write)
     with pytest.warns(InplaceWarning), track(model, steps=2, every=4, watch=watch) as tracker:

@@ -35,7 +35,7 @@ def _become_main(argv: list[str], search_first: str) -> ModuleType:
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv[:] = argv
-    if not sys.flags.safe_path:
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = search_first
     return main
 

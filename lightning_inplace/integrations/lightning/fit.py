@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_inplace.integrations.lightning import internals, keeping, strategies
+from lightning_inplace.integrations.lightning.packages import Trainer
 from lightning_inplace.integrations.lightning.publishing import open_publisher
 from lightning_inplace.integrations.lightning.replay import Replay
 from lightning_inplace.integrations.lightning.step import Step, may_replay

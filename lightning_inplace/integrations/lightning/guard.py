@@ -4,12 +4,10 @@ import os
 import weakref
 from typing import Any
 
-import pytorch_lightning
-from lightning.pytorch import Callback, LightningModule, Trainer
-
 from lightning_inplace import environment
 from lightning_inplace.integrations.lightning.fit import GuardedFit
 from lightning_inplace.integrations.lightning.handover import Handover
+from lightning_inplace.integrations.lightning.packages import Callback, LightningModule, Trainer
 from lightning_inplace.options import DEFAULT_STEPS, Options, check_switch
 from lightning_inplace.report import Report
 
@@ -17,7 +15,7 @@ from lightning_inplace.report import Report
 CHECKPOINT_KEY = "lightning_inplace"
 
 
-class InplaceGuard(Callback, pytorch_lightning.Callback):  # type: ignore[misc, unused-ignore]
+class InplaceGuard(Callback):
     """Names the lines behind an in-place autograd error, and on request repairs the step and trains on.
 
     Args:
@@ -79,7 +77,7 @@ class InplaceGuard(Callback, pytorch_lightning.Callback):  # type: ignore[misc, 
             self._report = self._fit.run.report
         return self._report
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close(None)
         if _chosen(trainer) is not self:
             return

@@ -6,8 +6,7 @@ from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-
+from lightning_inplace.integrations.lightning.packages import LightningModule, Trainer
 from lightning_inplace.repair.replay.snapshot import Snapshot
 
 # Runs one step, given the function that does so once and the arguments of `training_step`.

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from lightning.pytorch import Trainer
 from torch.nn import Module
 
 from lightning_inplace.integrations.lightning import internals
+from lightning_inplace.integrations.lightning.packages import Trainer
 from lightning_inplace.integrations.lightning.step import Step
 from lightning_inplace.repair.batch import MOST_BYTES_FOR_REPLAY, BatchCopy
 from lightning_inplace.repair.replay.randomness import is_generator

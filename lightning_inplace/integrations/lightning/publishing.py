@@ -4,10 +4,9 @@ import os
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.integrations.lightning import internals
+from lightning_inplace.integrations.lightning.packages import Trainer
 from lightning_inplace.options import absolute_folder
 from lightning_inplace.output.folders import claim_folder
 from lightning_inplace.output.publisher import Publisher

@@ -4,12 +4,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from lightning_inplace._torch.distributed import NeedsOtherRanks
+from lightning_inplace._torch.state import CAN_RUN_EAGERLY
 from lightning_inplace.diagnosis.kinds import is_patchable, why_not_repaired
 from lightning_inplace.errors import InplaceError, without_own_frames
 from lightning_inplace.integrations.lightning import internals, keeping, strategies
+from lightning_inplace.integrations.lightning.packages import Trainer
 from lightning_inplace.integrations.lightning.step import Attempt, Step, may_replay
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.output.notices import say
@@ -21,6 +21,7 @@ from lightning_inplace.run.life_cycle import Run
 
 # Each replay for a repair must add a patch, and one replay nearly always adds them all.
 _MOST_REPLAYS = 20
+_CANNOT_RUN_EAGERLY = "to replay compiled code takes torch 2.6 or later"
 _OTHER_LOSS = "the replay gave another loss, so the step depends on state that could not be restored"
 
 
@@ -160,6 +161,8 @@ class Replay:
             with strategies.alone(self._trainer) if self._has_peers else nullcontext():
                 replay = self._attempt(as_replay=True, searches=False)
             replay.release()
+            if replay.met_compiled and not CAN_RUN_EAGERLY:
+                raise _Refusal(_CANNOT_RUN_EAGERLY)
             if not replay.is_diagnosed:
                 raise _Refusal("the replay did not fail")
             self._diagnosis, self._has_compiled_code = replay, replay.met_compiled
@@ -183,6 +186,8 @@ class Replay:
         if self._before is None or self._step.batch_copy is None:
             fallback = "a step cannot run again unless its batch is known, which it is not with dataloader_iter"
             raise _Refusal(strategies.cannot_replay(self._trainer) or fallback)
+        if self._has_compiled_code and not CAN_RUN_EAGERLY:
+            raise _Refusal(_CANNOT_RUN_EAGERLY)
 
     def _restore(self, previous: Attempt, exactly: bool = True) -> None:
         """Puts back the state before the step. Unless it must be done `exactly`, what is lost is left as it is."""

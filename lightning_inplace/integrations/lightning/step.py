@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_inplace._torch.state import without_function_modes
+from lightning_inplace._torch.state import running_eagerly, without_function_modes
 from lightning_inplace.errors import InplaceError, is_inplace_error
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.repair.batch import MOST_BYTES_FOR_REPLAY, BatchCopy
@@ -77,7 +77,7 @@ class Step:
         is_eager = as_replay or run.patches.has(Action.RUN_EAGERLY)
         batch = None if self.batch_copy is None else (self.batch, self.batch_copy)
         try:
-            with torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
+            with running_eagerly() if is_eager else nullcontext():
                 try:
                     run.intercept(sys._getframe(), batch, as_replay, searches, self._is_first_attempt, observers)
                     attempt.result = self._function()

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_inplace._torch import distributed
+from lightning_inplace.integrations.lightning.packages import Trainer
 
 
 def cannot_replay(trainer: Trainer) -> str | None:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from lightning_inplace.origins import installed_package, is_users
 from lightning_inplace.source.program import Node, Program
 from lightning_inplace.source.source_file import Unprovable
-from lightning_inplace.source.syntax import Span, span_of
+from lightning_inplace.tracking.positions import Span, span_of
 
 # The text of an `EXPAND` edit whose result is cast back, as the in-place form would have done.
 KEEP_DTYPE = "keep the dtype"

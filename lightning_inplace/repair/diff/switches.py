@@ -13,8 +13,8 @@ from lightning_inplace.source.construction import Construction, builder_of, cons
 from lightning_inplace.source.flags import may_change_later
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import Unprovable
-from lightning_inplace.source.syntax import span_of
 from lightning_inplace.tracking.naming import Names
+from lightning_inplace.tracking.positions import span_of
 
 
 def inplace_argument(call: ast.AST | None, callee: Callable[..., object] | None) -> ast.expr | None:
