@@ -1,6 +1,6 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
-OLDEST := torch==2.8.0 lightning==2.5.2 pytorch-lightning==2.5.2
+CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
 PYTEST := -m pytest -n 2
 
 .PHONY: demo test test-operators lint bench compat compat-oldest compat-newest
@@ -24,19 +24,25 @@ lint: .venv/dev.installed
 bench: .venv/dev.installed
 	.venv/bin/python benchmarks/run.py
 
-# Not run by CI: each environment has a torch of its own, which takes several GB.
+# Not run by CI. They need micromamba, since conda-forge has small CPU builds of each torch.
 compat: compat-oldest compat-newest
 
 compat-oldest: | .venv-oldest/bin/python
-	.venv-oldest/bin/python -m pip install --quiet $(OLDEST) --editable ".[dev]"
+	.venv-oldest/bin/python -m pip install --quiet "lightning==2.2.*" "pytorch-lightning==2.2.*" "transformers<4.50" --editable ".[dev]"
 	.venv-oldest/bin/python $(PYTEST)
 
 compat-newest: | .venv-newest/bin/python
-	.venv-newest/bin/python -m pip install --quiet --upgrade torch lightning pytorch-lightning --editable ".[dev]"
+	.venv-newest/bin/python -m pip install --quiet --upgrade lightning pytorch-lightning --editable ".[dev]"
 	.venv-newest/bin/python $(PYTEST)
 
-.venv/bin/python .venv-oldest/bin/python .venv-newest/bin/python:
-	@$(PYTHON) -m venv $(@:/bin/python=)
+.venv-oldest/bin/python:
+	$(CONDA) --prefix ./.venv-oldest python=3.10 pytorch-cpu=2.3 "numpy<2" pip
+
+.venv-newest/bin/python:
+	$(CONDA) --prefix ./.venv-newest python=3.14 pytorch-cpu pip
+
+.venv/bin/python:
+	@$(PYTHON) -m venv .venv
 
 .venv/demo.installed: pyproject.toml | .venv/bin/python
 	@echo "Installing PyTorch, Lightning and TensorBoard into .venv. This takes a few minutes, once."

@@ -1,4 +1,7 @@
-"""Names the line behind PyTorch's in-place autograd error, and patches it on request."""
+"""Names the line behind PyTorch's in-place autograd error, and patches it on request.
+
+PYTEST_DONT_REWRITE: this word keeps pytest from warning that the package of a plugin was imported before it started.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -21,6 +24,11 @@ _HOMES = {
     "copy_saved_tensors": "repair.outside",
     "track": "integrations.plain",
 }
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext lightning_inplace` calls."""
+    shell.register_magics(import_module(f"{__name__}.integrations.ipython").InplaceMagics)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,13 +1,19 @@
 """The LIGHTNING_INPLACE variables. Every Trainer imports this module, so it imports nothing heavy."""
 
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+
+from lightning_inplace.options import Options, parse_every, parse_steps, patterns_of
 
 SWITCH = "LIGHTNING_INPLACE"
 STEPS = "LIGHTNING_INPLACE_STEPS"
 WATCH = "LIGHTNING_INPLACE_WATCH"
 EVERY = "LIGHTNING_INPLACE_EVERY"
 DIRPATH = "LIGHTNING_INPLACE_DIRPATH"
+STRICT = "LIGHTNING_INPLACE_STRICT"
+IGNORE = "LIGHTNING_INPLACE_IGNORE"
 
 _ON = ("1", "true", "t", "yes", "y", "on")
 _OFF = ("", "0", "false", "f", "no", "n", "off")
@@ -20,11 +26,25 @@ def options() -> dict[str, Any] | None:
         return None
     if switch not in (*_ON, "fix"):
         raise ValueError(f"{SWITCH} must be 1/true/yes/on, 0/false/no/off or fix, not {os.environ[SWITCH]!r}")
-    chosen: dict[str, Any] = {"fix": switch == "fix", "dirpath": os.environ.get(DIRPATH) or None}
-    from lightning_inplace.options import parse_every, parse_steps
+    chosen = _read(steps=(STEPS, parse_steps), every=(EVERY, parse_every), watch=(WATCH, _parse_switch))
+    return {"fix": switch == "fix", "dirpath": os.environ.get(DIRPATH) or None, **chosen, **_gate()}
 
-    parsers = (("steps", STEPS, parse_steps), ("every", EVERY, parse_every), ("watch", WATCH, _parse_switch))
-    for option, variable, parse in parsers:
+
+def with_gate(given: Options) -> Options:
+    """Adds `strict` and `ignore` from the environment, so that CI also gates a script that has its own guard."""
+    gate = _gate()
+    strict = given.strict or gate.get("strict", False)
+    ignore = (*given.ignore, *gate.get("ignore", ()))
+    return replace(given, strict=strict, check_silent=given.check_silent or strict, ignore=ignore)
+
+
+def _gate() -> dict[str, Any]:
+    return _read(strict=(STRICT, _parse_switch), ignore=(IGNORE, patterns_of))
+
+
+def _read(**parsers: tuple[str, Callable[[str], object]]) -> dict[str, Any]:
+    chosen = {}
+    for option, (variable, parse) in parsers.items():
         if text := os.environ.get(variable, "").strip():
             try:
                 chosen[option] = parse(text)

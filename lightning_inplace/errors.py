@@ -1,10 +1,10 @@
 """The exception and the warning that users see, and how PyTorch's own in-place errors are recognised."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any
 
-from lightning_inplace.origins import is_ours
+from lightning_inplace.origins import is_ours, is_plumbing
 from lightning_inplace.report import Conflict, Kind
 
 STANDARD_SENTENCE = "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -65,11 +65,12 @@ def add_advice(error: BaseException, advice: str) -> None:
     error.args = (f"{error}\n\nlightning-inplace: {advice}",)
 
 
-def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
-    """The traceback as it would be with no tracking."""
+def shortened(traceback: TracebackType | None, error: BaseException) -> TracebackType | None:
+    """An in-place error's traceback without our frames. With a diagnosis, the frameworks' frames go too."""
     kept = []
     while traceback is not None:
-        if not is_ours(traceback.tb_frame.f_code):
+        code = traceback.tb_frame.f_code
+        if not (is_ours(code) or (isinstance(error, InplaceError) and is_plumbing(code.co_filename))):
             kept.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(kept):
@@ -78,11 +79,11 @@ def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
 
 
 class InplaceError(RuntimeError):
-    """PyTorch's in-place error, with the lines behind it.
+    """PyTorch's in-place error, with the lines behind it. A strict run raises it for a silent fault too.
 
     Attributes:
         conflicts: Each pair of a line that wrote and a line that saved.
-        torch_message: PyTorch's own text.
+        torch_message: PyTorch's own text. It is empty for a silent fault.
 
     Example:
         >>> try:
@@ -106,3 +107,5 @@ class InplaceWarning(UserWarning):
     Example:
         >>> warnings.simplefilter("error", InplaceWarning)  # such a fault now stops the run
     """
+
+    conflicts: Sequence[Conflict] = ()  # the silent faults that it tells of

@@ -1,11 +1,14 @@
 """The options that the guard, `track`, the command and the environment share, with their checks."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 
 DEFAULT_STEPS = 10
 _EVERY_STEP = ("all", "none")
+
+Patterns = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Options:
         dirpath: The folder or URL for the report, the events and the diff.
         watch: After the tracked steps, keep a light record, so that a later error is diagnosed with no replay.
         every: Also track one step in each `every` in full.
+        strict: A silent fault is an error.
+        ignore: Patterns for the packages, files or modules whose silent faults are known, as `patterns_of` gives them.
     """
 
     steps: int | None = DEFAULT_STEPS
@@ -29,12 +34,16 @@ class Options:
     dirpath: str | os.PathLike[str] | None = None
     watch: bool = False
     every: int | None = None
+    strict: bool = False
+    ignore: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         _check_count("steps", self.steps, least=0)
         _check_count("every", self.every, least=1)
-        for name in ("fix", "profile", "check_silent", "watch"):
+        for name in ("fix", "profile", "check_silent", "watch", "strict"):
             check_switch(name, getattr(self, name))
+        if self.strict and not self.check_silent:
+            raise ValueError("strict=True needs check_silent=True, or most silent faults would pass unseen")
         if not isinstance(self.dirpath, str | os.PathLike | None):
             raise TypeError(f"dirpath must be a path, a URL or None, not {self.dirpath!r}")
         if self.folder == "":
@@ -63,6 +72,20 @@ def _check_count(name: str, value: object, least: int) -> None:
 def check_switch(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def patterns_of(ignore: Patterns) -> tuple[str, ...]:
+    """`ignore` as the user gave it: one pattern, several, or a text with commas between them."""
+    given = (
+        ignore if isinstance(ignore, Iterable) and not isinstance(ignore, str) else ["" if ignore is None else ignore]
+    )
+    patterns: list[str] = []
+    for each in given:
+        if not isinstance(each, str | os.PathLike):
+            raise TypeError(f"ignore must be a pattern or a list of patterns, as text or paths, and {each!r} is not")
+        patterns += filter(None, map(str.strip, os.fspath(each).split(",")))
+    # A path from the working directory is settled now, since the script may leave that directory.
+    return tuple(absolute_folder(each) if each.startswith((".", "~")) else each for each in patterns)
 
 
 def parse_steps(text: str) -> int | None:

@@ -10,7 +10,10 @@ from types import CodeType, ModuleType
 # The name of a frame of ours that bears the user's file and line, so that torch's warnings point there.
 STAND_IN_NAME = "<tracked call>"
 
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "accelerate")
+_FRAMEWORKS = (
+    *("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "accelerate"),
+    *("pytest", "_pytest", "pluggy", "xdist", "execnet", "IPython", "ipykernel"),
+)
 # Hugging Face's models are code that a fault can be in, but its training loop is a framework.
 _TRAINING_LOOPS = (os.path.join("transformers", "trainer"), os.path.join("transformers", "optimization.py"))
 _OURS = os.path.dirname(__file__) + os.sep
@@ -49,7 +52,17 @@ def is_users(file: str) -> bool:
 
 
 def loaded_files() -> list[str]:
-    """The source files of the modules that have been imported. A lazy module is not made to load by this."""
+    """The source files of the modules that have been imported."""
+    return list(_module_names())
+
+
+def module_name(file: str) -> str:
+    """The name that the file was imported under, as Python's warnings see it."""
+    return _module_names().get(file) or os.path.basename(file).removesuffix(".py")
+
+
+def _module_names() -> dict[str, str | None]:
+    """By file. A lazy module is not made to load by this."""
     modules = (module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType))
-    files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
-    return [file for file in files if isinstance(file, str)]
+    namespaces = (object.__getattribute__(module, "__dict__") for module in modules)
+    return {each["__file__"]: each.get("__name__") for each in namespaces if isinstance(each.get("__file__"), str)}

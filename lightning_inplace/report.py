@@ -141,6 +141,11 @@ class Conflict:
     cure: str | None = None
     story: list[StoryLine] = field(default_factory=list)
     follows: bool = False  # another line had overwritten the tensor already
+    ignored: bool = False  # a silent fault that `ignore` says is known
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.repaired or self.ignored)
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -257,7 +262,7 @@ class Report:
 
     Example:
         >>> report = Report.load("lightning_logs/version_0/inplace")
-        >>> [(each.write.file, each.write.line) for each in report.conflicts if not each.repaired]
+        >>> [(each.write.file, each.write.line) for each in report.conflicts if each.is_open]
     """
 
     conflicts: list[Conflict] = field(default_factory=list)
@@ -283,6 +288,14 @@ class Report:
         from lightning_inplace.output.summary import summarize
 
         return summarize(self)
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        from lightning_inplace.output.notebook import report_html
+
+        return report_html(self)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1)

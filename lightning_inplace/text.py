@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from itertools import pairwise
 
@@ -29,7 +30,10 @@ def printable(text: str) -> str:
 
 
 def short_path(file: str) -> str:
-    """The path from the working directory, or from site-packages, where there is one."""
+    """The path from the working directory, or from site-packages, where there is one. A notebook's cell is `In[3]`."""
+    shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
+    if cell := shell and shell.compile.format_code_name(file):
+        return str(cell[1])
     _, installed, inside = file.rpartition(f"site-packages{os.sep}")
     return inside if installed else file.removeprefix(os.getcwd() + os.sep)
 

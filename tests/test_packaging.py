@@ -1,4 +1,4 @@
-"""A wheel and a git install, each in a new environment outside the checkout, run the main job and show the tab."""
+"""A wheel and a git install, each in a new environment of its own, run the main job, the plugin and the tab."""
 
 import json
 import re
@@ -23,6 +23,12 @@ PRINT_ORIGINS = """
 import importlib.metadata, lightning_inplace
 print(lightning_inplace.__file__)
 print(importlib.metadata.distribution("lightning-inplace").locate_file(""))
+"""
+SILENT_FAULT = """import torch
+def test_rounding():
+    y = torch.randn(4, requires_grad=True).tanh()
+    y.data.round_()
+    y.sum().backward()
 """
 
 
@@ -101,6 +107,12 @@ def test_a_new_install_runs_the_main_job_and_shows_the_tab(source):
     run(scripts / "lightning-inplace", "--fix", "train.py")
     report = Report.load("lightning_logs/version_0/inplace")
     assert (report.status, [patch.site.module for patch in report.patches]) == ("repaired", ["head.2"])
+
+    Path("test_model.py").write_text(SILENT_FAULT)
+    gate = subprocess.run(
+        [scripts / "python", "-m", "pytest", "--inplace", "test_model.py"], capture_output=True, text=True
+    )
+    assert gate.returncode == 1 and "written  test_model.py:4" in gate.stdout, gate.stdout + gate.stderr
 
     with tensorboard(scripts / "python") as fetch:
         tab = json.loads(fetch("/data/plugins_listing"))["inplace"]

@@ -140,6 +140,7 @@ def _finding(finding: Finding, hunks: list[Hunk]) -> View:
         "ranks": finding.ranks,
         "when": conflict.when,
         "repaired": conflict.repaired,
+        "ignored": conflict.ignored,
         "silent": conflict.silent,
         "possible": conflict.possible,
         "patchable": conflict.patchable,

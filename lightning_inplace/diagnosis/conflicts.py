@@ -89,6 +89,7 @@ def merge(known: list[Conflict], found: list[Conflict]) -> list[Conflict]:
             earlier.count = max(earlier.count, conflict.count)
             earlier.possible &= conflict.possible
             earlier.repaired = conflict.repaired
+            earlier.ignored &= conflict.ignored
         else:
             new.append(by_identity.setdefault(conflict.identity, replace(conflict)))
     known += new

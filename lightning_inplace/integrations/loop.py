@@ -1,12 +1,14 @@
 """Works out where the batches and steps of a loop begin and end, when no framework says so."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_inplace import environment
 from lightning_inplace.errors import InplaceError, fault_behind
 from lightning_inplace.options import Options, absolute_folder
 from lightning_inplace.report import Kind
@@ -35,19 +37,18 @@ class Loop(LoopEvents):
         self,
         options: Options,
         model: Module | None,
-        fix_option: str,
-        steps_option: str,
+        front_end: FrontEnd,
         default_folder: str | None = None,
         rank: int | None = None,
     ) -> None:
         dirpath = options.folder and absolute_folder(options.folder)
         has_files = dirpath or default_folder
         open_publisher = partial(self._open_publisher, dirpath, default_folder, rank) if has_files else None
-        self.run = Run(options, model, FrontEnd(fix_option, f"{steps_option} would track it.", open_publisher), self)
+        self.run = Run(environment.with_gate(options), model, replace(front_end, open_publisher=open_publisher), self)
         self.is_idle = True  # nothing has happened that is worth a report
         # A milestone is the end of a backward pass or of an optimizer's step.
         self._milestones = self._serial_at_milestone = 0
-        self._backward_passes = 0
+        self.backward_passes = 0
         self._visits: dict[Call, int] = {}  # each way that a module was called in this batch, with the milestones then
         self._stepped: dict[int, int] = {}  # each optimizer that stepped in this batch, with the backward passes then
         self._optimizers_of_a_step: set[int] = set()
@@ -66,7 +67,11 @@ class Loop(LoopEvents):
         was_tracking, is_empty = run.is_tracking, self._is_empty()
         if error is None and not is_empty:
             run.pause()
-            run.end_batch(completes_step=bool(self._stepped))
+            try:
+                run.end_batch(completes_step=bool(self._stepped))
+            except Exception as raised:  # the run is strict, or the user has made warnings raise
+                run.close(raised)
+                raise
             is_empty = True
         if fault is not None and run.is_in_compiled_step and (was_tracking or _has_unseen_save(fault)):
             notes.append(_COMPILED)
@@ -85,7 +90,7 @@ class Loop(LoopEvents):
         self._visits[call] = self._milestones
 
     def backward_ended(self) -> None:
-        self._backward_passes += 1
+        self.backward_passes += 1
         self._has_backward = True
         self._pass_milestone()
 
@@ -93,8 +98,8 @@ class Loop(LoopEvents):
         if not self.run.is_intercepting:
             self._count_unseen_step(id(optimizer))
             return
-        steps_again = self._stepped.get(id(optimizer), self._backward_passes) < self._backward_passes
-        self._stepped[id(optimizer)] = self._backward_passes
+        steps_again = self._stepped.get(id(optimizer), self.backward_passes) < self.backward_passes
+        self._stepped[id(optimizer)] = self.backward_passes
         self._pass_milestone()
         # With no module call to go by, the step is all that shows where a batch ends.
         if (steps_again or not self._visits) and self.run.is_between_calls:
@@ -127,7 +132,7 @@ class Loop(LoopEvents):
             self._optimizers_of_a_step = set(self._stepped)
         try:
             self.run.end_batch(completes_step, self._is_empty())
-        finally:  # the user may have made warnings raise
+        finally:  # the run may be strict, or the user may have made warnings raise
             self._begin_batch(start, completes_step)
 
     def _begin_batch(self, start: int | None, begins_update: bool) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch.nn import Module
 
-from lightning_inplace.errors import is_inplace_error, without_own_frames
+from lightning_inplace.errors import InplaceError, is_inplace_error, shortened
 from lightning_inplace.integrations.loop import Loop
-from lightning_inplace.options import Options
+from lightning_inplace.options import Options, Patterns, patterns_of
 from lightning_inplace.report import Report
+from lightning_inplace.run.front_end import FrontEnd
 
 
 class Tracker:
@@ -22,10 +23,22 @@ class Tracker:
         'ok'
     """
 
-    def __init__(self, model: Module | None, *, steps: int | None = None, watch: bool = True, **options: Any) -> None:
+    _FRONT_END = FrontEnd("track(fix=True)", "track(steps={0}) would track it.")
+
+    def __init__(
+        self,
+        model: Module | None,
+        *,
+        steps: int | None = None,
+        watch: bool = True,
+        ignore: Patterns = None,
+        **options: Any,
+    ) -> None:
         if not isinstance(model, Module | None):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        self._loop = Loop(Options(steps=steps, watch=watch, **options), model, "track(fix=True)", "track(steps={0})")
+        self._loop = Loop(
+            Options(steps=steps, watch=watch, ignore=patterns_of(ignore), **options), model, self._FRONT_END
+        )
         self._is_running = False
 
     @property
@@ -52,11 +65,14 @@ class Tracker:
             return
         try:
             self._loop.close(None if isinstance(error, GeneratorExit) else error)
+        except InplaceError as strict_error:
+            strict_error.__traceback__ = None
+            raise
         finally:
             self._is_running = False
             self._loop.run.abandon()
         if error is not None and is_inplace_error(error):
-            error.__traceback__ = without_own_frames(error.__traceback__)
+            error.__traceback__ = shortened(error.__traceback__, error)
 
 
 def track(
@@ -69,6 +85,8 @@ def track(
     dirpath: str | os.PathLike[str] | None = None,
     watch: bool = True,
     every: int | None = None,
+    strict: bool = False,
+    ignore: Patterns = None,
 ) -> Tracker:
     """Tracks the code in a `with` block: one step, or a whole loop, in plain PyTorch or any framework.
 
@@ -81,6 +99,8 @@ def track(
         dirpath: Where `report.json`, `fix.diff` and the TensorBoard events go. With None, no file is written.
         watch: After the tracked steps, keep a light record, so that a later error is still diagnosed.
         every: Also track one step in each `every` in full, to find a silent fault that begins later.
+        strict: Make a silent fault an error.
+        ignore: Patterns for the packages, files or modules whose silent faults are known. They stay in the report.
 
     Example:
         >>> with track(model, fix=True, steps=10, dirpath="out") as tracker:
@@ -96,4 +116,6 @@ def track(
         dirpath=dirpath,
         watch=watch,
         every=every,
+        strict=strict,
+        ignore=ignore,
     )

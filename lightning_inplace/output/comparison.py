@@ -28,6 +28,7 @@ class Fate(StrEnum):
     OPEN_AGAIN = "open again"
     STILL_OPEN = "still open"
     NOT_SEEN = "not seen"  # absent from a run that may not have reached it
+    IGNORED = "ignored"
     NEW_REPAIRED = "new, repaired"
     REPAIRED = "repaired"
     STILL_REPAIRED = "still repaired"
@@ -139,6 +140,10 @@ def _findings(before: Report, after: Report) -> list[tuple[Fate, Finding]]:
     for finding in fold(after.conflicts):
         causes, is_repaired = _causes(finding), finding.first.repaired
         twins = [pair for pair in unmatched if pair[1] & causes]
+        if finding.first.ignored:
+            unmatched = [pair for pair in unmatched if pair not in twins[:1]]
+            fates.append((Fate.IGNORED, finding))
+            continue
         if not twins:
             fates.append((Fate.NEW_REPAIRED if is_repaired else Fate.NEW, finding))
             continue

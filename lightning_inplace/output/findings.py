@@ -71,20 +71,22 @@ _HEADLINES: dict[str, str] = {
 
 
 def fold(conflicts: list[Conflict]) -> list[Finding]:
-    """One finding for each cause. Open ones come before repaired ones, and certain ones before the possible."""
+    """One finding for each cause. Open ones come first, and certain ones before the possible."""
     groups: dict[tuple[object, ...], list[Conflict]] = {}
     by_saver: dict[tuple[object, ...], list[Conflict]] = {}
     for conflict in sorted(conflicts, key=lambda conflict: (conflict.follows, conflict.possible)):
-        saver = conflict.repaired, conflict.silent, _origin_of(conflict.save)
+        saver = conflict.repaired, conflict.ignored, conflict.silent, _origin_of(conflict.save)
         if conflict.carrier:
-            groups.setdefault((conflict.carrier, conflict.when), []).append(conflict)
+            groups.setdefault((conflict.carrier, conflict.when, conflict.ignored), []).append(conflict)
         elif conflict.follows and saver in by_saver:
             by_saver[saver].append(conflict)
         else:
             group = groups.setdefault((conflict.kind, saver, _origin_of(conflict.write)), [])
             group.append(conflict)
             by_saver.setdefault(saver, group)
-    return sorted(map(Finding, groups.values()), key=lambda finding: (finding.first.repaired, finding.first.possible))
+    return sorted(
+        map(Finding, groups.values()), key=lambda finding: (not finding.first.is_open, finding.first.possible)
+    )
 
 
 def _origin_of(site: Site | None) -> tuple[object, ...] | None:

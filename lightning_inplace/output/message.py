@@ -10,8 +10,8 @@ from lightning_inplace.output.repeats import fold_patches
 from lightning_inplace.report import Conflict, Frame, Kind, Patch, Site
 from lightning_inplace.text import location, plural, printable, site_heading, size
 
-_WIDTH = 116
-_MARGIN = " " * 11
+WIDTH = 116
+MARGIN = " " * 11
 _MOST_IN_FULL = 4
 _MOST_IN_BRIEF = 12
 _VERBS: dict[str, str] = {Kind.SHAPE_ONLY: "reshapes it", Kind.SIBLING_VIEW: "writes next to it"}
@@ -24,8 +24,12 @@ def error_text(conflicts: list[Conflict], torch_message: str, notes: Iterable[st
         closing += _labelled("leave", f"{plural(safe_sites, 'other in-place use')} {were} safe in this step")
     for note in notes:
         closing += _labelled("note", note)
-    parts = [describe(conflicts, offer), "\n".join(closing), f"In PyTorch's words: {torch_message}"]
+    parts = [describe(conflicts, offer), "\n".join(closing), torch_message and f"In PyTorch's words: {torch_message}"]
     return "\n\n".join(filter(None, parts))
+
+
+def with_notes(text: str, notes: Iterable[str]) -> str:
+    return "\n".join([text, *(line for note in notes for line in _labelled("note", note))])
 
 
 def describe(conflicts: list[Conflict], offer: str = "") -> str:
@@ -54,6 +58,7 @@ def patch_text(patches: list[Patch]) -> str:
 
 def _title(finding: Finding) -> str:
     context = [finding.first.when] if finding.first.when else []
+    context += ["ignored"] if finding.first.ignored else []
     if ranks := finding.ranks:
         context.append(f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}")
     if finding.count > len(finding.leading) and not finding.first.carrier:
@@ -123,7 +128,7 @@ def _underlined(frame: Frame, remark: str) -> list[str]:
     pieces = frame.source[: frame.start].lstrip(), frame.source[frame.start : frame.end], frame.source[frame.end :]
     before, marked, after = (printable(piece.replace("\t", " ")) for piece in pieces)
     carets = indent + " " * _columns(before) + "^" * max(_columns(marked), 1)
-    fits = len(carets) + len(remark) < _WIDTH or not remark
+    fits = len(carets) + len(remark) < WIDTH or not remark
     remarks = [f"{carets} {remark}".rstrip()] if fits else [carets, indent + remark]
     return [(indent + before + marked + after).rstrip(), *remarks]
 
@@ -133,14 +138,13 @@ def _columns(text: str) -> int:
 
 
 def _labelled(label: str, text: str) -> list[str]:
-    room = _WIDTH - len(_MARGIN)
-    # Code in backticks stays on one line, so that it can be copied.
-    paragraphs = (
-        re.sub("`.*?`", lambda code: code[0].replace(" ", "\0"), printable(each)) for each in text.splitlines()
-    )
-    first, *rest = [
-        line.replace("\0", " ")
-        for paragraph in paragraphs
-        for line in textwrap.wrap(paragraph, room, break_long_words=False, break_on_hyphens=False)
-    ] or [""]
-    return [f"  {label:<8} {first}", *(_MARGIN + line for line in rest)]
+    paragraphs = map(printable, text.splitlines())
+    first, *rest = [line for paragraph in paragraphs for line in wrapped(paragraph, WIDTH - len(MARGIN))] or [""]
+    return [f"  {label:<8} {first}", *(MARGIN + line for line in rest)]
+
+
+def wrapped(paragraph: str, room: int) -> list[str]:
+    """Code in backticks stays on one line, so that it can be copied."""
+    glued = re.sub("`.*?`", lambda code: code[0].replace(" ", "\0"), paragraph)
+    lines = textwrap.wrap(glued, room, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines]

@@ -4,9 +4,8 @@ import os
 import shlex
 import sys
 
-from tqdm import tqdm
-
 from lightning_inplace.gaps import logging_io_errors
+from lightning_inplace.output import terminal
 from lightning_inplace.output.message import describe, patch_text
 from lightning_inplace.report import Conflict, Patch, Report, Status
 from lightning_inplace.text import plural, printable, short_path
@@ -14,16 +13,21 @@ from lightning_inplace.text import plural, printable, short_path
 
 def say(text: str) -> None:
     with logging_io_errors("print"):
-        tqdm.write(f"lightning-inplace: {text}", file=sys.stderr)  # keeps clear of the progress bar
+        # If a tqdm progress bar may be on show, tqdm keeps the text clear of it.
+        write = sys.modules["tqdm"].tqdm.write if sys.modules.get("tqdm") else print
+        write(terminal.styled(f"lightning-inplace: {text}", sys.stderr), file=sys.stderr)
 
 
 def verdict(report: Report, steps: int, report_path: str | None) -> str:
     """One line on the tracked steps."""
     checked = plural(steps, "step") if steps else plural(report.tracked_batches, "batch")
     checked += f" ({plural(len(report.audit), 'in-place site')})"
-    still_open = sum(not conflict.repaired for conflict in report.conflicts)
     if report.conflicts or report.status == Status.REPAIRED:
-        counts = {"repaired": len(report.conflicts) - still_open, "still open": still_open}
+        counts = {
+            "repaired": sum(conflict.repaired for conflict in report.conflicts),
+            "still open": sum(conflict.is_open for conflict in report.conflicts),
+            "ignored": sum(conflict.ignored for conflict in report.conflicts),
+        }
         found = " and ".join(f"{plural(count, 'conflict')} {state}" for state, count in counts.items() if count)
         text = f"{found or 'nothing new'} in {checked}"
     elif not report.tracked_batches:

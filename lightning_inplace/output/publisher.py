@@ -3,14 +3,20 @@
 import posixpath
 import uuid
 from collections.abc import Callable
+from importlib.util import find_spec
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from lightning_inplace.gaps import logging_io_errors
-from lightning_inplace.output.events import EventLog, FileWriter
+from lightning_inplace.output import notices
 from lightning_inplace.output.folders import DIFF, REPORT, Folder
 from lightning_inplace.output.tags import Announcement
 from lightning_inplace.report import Layer, Report
 
+if TYPE_CHECKING:
+    from lightning_inplace.output.events import EventLog, FileWriter
+
+_NO_EVENTS = "TensorBoard is not installed, so no events were written. report.json has the same findings."
 _CHART_SECONDS = 1.0
 _MOST_UNCHARTED = 20
 
@@ -22,17 +28,13 @@ class Publisher:
     """
 
     def __init__(
-        self, folder: Folder | None, sink: Callable[[], FileWriter] | None = None, to_both: bool = False
+        self, folder: Folder | None, sink: Callable[[], "FileWriter"] | None = None, to_both: bool = False
     ) -> None:
         self.folder = folder
         self.latest_diff = b""
-        self._logs: list[EventLog] = []
-        run_id = uuid.uuid4().hex
-        if folder is not None and (sink is None or to_both):
-            self._logs.append(EventLog(folder.current_path, None, Announcement(run_id)))
-        if sink is not None:
-            name = posixpath.basename(folder.path) if folder is not None and to_both else ""
-            self._logs.append(EventLog("", sink, Announcement(run_id, copy_of=name)))
+        has_tensorboard = find_spec("tensorboard") is not None
+        self._logs = _event_logs(folder, sink, to_both) if has_tensorboard and (folder or sink) else []
+        self._skips_events = folder is not None and not has_tensorboard
         self._uncharted: list[tuple[list[Layer], int, int | None]] = []
         self._charted_at = monotonic()
 
@@ -45,6 +47,9 @@ class Publisher:
     def publish(self, report: Report, diff: bytes, step: int) -> str | None:
         """Returns the path of the folder, if the report was written to it."""
         self.latest_diff = diff
+        if self._skips_events and _NO_EVENTS not in report.notes:
+            report.notes.append(_NO_EVENTS)
+            notices.say(_NO_EVENTS)
         self._write_charts()
         for log in self._logs:
             with logging_io_errors("write to TensorBoard"):
@@ -61,3 +66,15 @@ class Publisher:
             with logging_io_errors("write to TensorBoard"):
                 for layers, step, peak_bytes in due:
                     log.write_layers(layers, step, peak_bytes)
+
+
+def _event_logs(folder: Folder | None, sink: Callable[[], "FileWriter"] | None, to_both: bool) -> list["EventLog"]:
+    from lightning_inplace.output.events import EventLog
+
+    logs, run_id = [], uuid.uuid4().hex
+    if folder is not None and (sink is None or to_both):
+        logs.append(EventLog(folder.current_path, None, Announcement(run_id)))
+    if sink is not None:
+        name = posixpath.basename(folder.path) if folder is not None and to_both else ""
+        logs.append(EventLog("", sink, Announcement(run_id, copy_of=name)))
+    return logs

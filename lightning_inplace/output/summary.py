@@ -13,12 +13,23 @@ _MOST_AUDIT_ITEMS = 8
 
 
 def summarize(report: Report) -> str:
+    blocks = ["\n  ".join([title, *lines]) for title, lines in sections(report).items()]
+    return "\n\n".join([headline(report), *blocks])
+
+
+def headline(report: Report) -> str:
+    tracked = f" ({plural(report.tracked_batches, 'batch')} tracked)" if report.tracked_batches else ""
+    return f"In-place report: {tables.outcome(report)}{tracked}"
+
+
+def sections(report: Report) -> dict[str, list[str]]:
+    """The lines under each title that has any."""
     findings = fold(report.conflicts)
-    finding_lines = [line for finding in findings[:_MOST_ITEMS] for line in _finding_lines(finding)]
+    found = [line for finding in findings[:_MOST_ITEMS] for line in finding_lines(finding)]
     note_lines = [printable(line) for note in report.notes[:_MOST_ITEMS] for line in note.split("\n")]
-    sections = {
+    every_section = {
         "Error": [printable(line) for line in report.error.splitlines()[:1]],
-        "Findings": finding_lines + tables.left_out(findings, _MOST_ITEMS, "more finding"),
+        "Findings": found + tables.left_out(findings, _MOST_ITEMS, "more finding"),
         "Patches": tables.patch_lines(report.patches, _MOST_ITEMS),
         "Memory": memory_lines(report.memory) if report.memory else [],
         "What would lower the peak (each by itself)": _saving_lines(report),
@@ -27,9 +38,7 @@ def summarize(report: Report) -> str:
         "Not checked": [printable(gap) for gap in report.unchecked],
         "Notes": note_lines + tables.left_out(report.notes, _MOST_ITEMS, "more note"),
     }
-    tracked = f" ({plural(report.tracked_batches, 'batch')} tracked)" if report.tracked_batches else ""
-    blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
-    return "\n\n".join([f"In-place report: {tables.outcome(report)}{tracked}", *blocks])
+    return {title: lines for title, lines in every_section.items() if lines}
 
 
 def _audit_share(report: Report) -> str:
@@ -40,10 +49,10 @@ def _audit_share(report: Report) -> str:
     return share if checked == len(report.audit) else f"{share}; {len(report.audit) - checked:,} more not checked"
 
 
-def _finding_lines(finding: Finding) -> list[str]:
+def finding_lines(finding: Finding) -> list[str]:
     conflict = finding.first
     remarks = [
-        "repaired" if conflict.repaired else "",
+        "repaired" if conflict.repaired else "ignored" if conflict.ignored else "",
         conflict.when,
         plural(finding.count, "time") if finding.count > 1 else "",
         "possible" if conflict.possible else "",

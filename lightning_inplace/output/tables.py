@@ -13,12 +13,14 @@ _WIDEST_NAME = 48
 def outcome(report: Report) -> str:
     """How the run stands, in one phrase."""
     gaps = f", with {plural(len(report.unchecked), 'gap')} in what was checked" if report.unchecked else ""
-    return _findings(report) + gaps
+    ignored = sum(conflict.ignored for conflict in report.conflicts)
+    return _findings(report) + (f", and {plural(ignored, 'silent fault')} ignored" if ignored else "") + gaps
 
 
 def _findings(report: Report) -> str:
-    repaired = sum(conflict.repaired or report.status == Status.REPAIRED for conflict in report.conflicts)
-    still_open = len(report.conflicts) - repaired
+    conflicts = [conflict for conflict in report.conflicts if not conflict.ignored]
+    repaired = sum(conflict.repaired or report.status == Status.REPAIRED for conflict in conflicts)
+    still_open = len(conflicts) - repaired
     repairs = f"repaired {plural(repaired, 'conflict')} with {plural(len(report.patches), 'patch')}"
     if not repaired:
         repairs = f"{plural(len(report.patches), 'earlier patch')} in force"
@@ -33,7 +35,7 @@ def _findings(report: Report) -> str:
     if report.status == Status.REPAIRED:
         return repairs
     if report.conflicts:
-        return plural(len(report.conflicts), "conflict")
+        return plural(len(conflicts), "conflict") if conflicts else "nothing new found"
     if not report.tracked_batches:
         return "nothing tracked yet"
     return "nothing found" if report.unchecked else "no conflicts found"
@@ -63,7 +65,11 @@ def layer_table(report: Report, most: int) -> list[str]:
 
 
 def heaviest_table(report: Report, most: int) -> list[str]:
-    """The heaviest layers first, each with its children left out, and the total."""
+    return _align(heaviest_rows(report, most))
+
+
+def heaviest_rows(report: Report, most: int) -> list[list[str]]:
+    """A header, the heaviest layers first, each with its children left out, and the total."""
     rows = [["layer", "class", "forward ms", "backward ms", "kept", "worst batch"]]
     for layer in heaviest(report.layers, most):
         sizes = _sizes(layer.own_saved_bytes, layer.own_worst_saved_bytes)
@@ -71,7 +77,7 @@ def heaviest_table(report: Report, most: int) -> list[str]:
     if total := report.whole_step:
         sizes = _sizes(total.saved_bytes, total.worst_saved_bytes)
         rows.append(["whole step", "", *_times(total.forward_ms, total.backward_ms), *sizes])
-    return _align(rows)
+    return rows
 
 
 def patch_lines(patches: list[Patch], most: int) -> list[str]:

@@ -1,6 +1,5 @@
 """Takes what tracking notices and what the repairer mends, and settles it into the report and the patches."""
 
-import warnings
 import weakref
 from dataclasses import dataclass
 
@@ -8,8 +7,10 @@ from lightning_inplace.diagnosis.carriers import Cause
 from lightning_inplace.diagnosis.conflicts import conflicts_of, distinct
 from lightning_inplace.diagnosis.kinds import is_patchable, why_not_repaired
 from lightning_inplace.diagnosis.sites import Sites
-from lightning_inplace.errors import InplaceError, InplaceWarning
+from lightning_inplace.errors import InplaceError
 from lightning_inplace.gaps import Gaps
+from lightning_inplace.options import Options
+from lightning_inplace.output import terminal
 from lightning_inplace.repair.batch import BatchCopy
 from lightning_inplace.repair.diff.batch import BatchLayout
 from lightning_inplace.repair.patch_set import PatchSet
@@ -19,7 +20,7 @@ from lightning_inplace.run.inquest import Evidence
 from lightning_inplace.run.instruments import Records
 from lightning_inplace.run.mending import Mending
 from lightning_inplace.run.ranks import News, Ranks
-from lightning_inplace.run.reporting import Reporting
+from lightning_inplace.run.reporting import Reporting, open_silent
 from lightning_inplace.tracking.records import Fault
 
 
@@ -41,7 +42,7 @@ class Findings:
 
     def __init__(
         self,
-        fix: bool,
+        options: Options,
         sites: Sites,
         records: Records,
         patches: PatchSet,
@@ -50,7 +51,8 @@ class Findings:
         ranks: Ranks,
         gaps: Gaps,
     ) -> None:
-        self._fix, self._sites, self._records, self._patches = fix, sites, records, patches
+        self._fix, self._is_strict = options.fix, options.strict
+        self._sites, self._records, self._patches = sites, records, patches
         self._mending, self._reporting, self._ranks, self._gaps = mending, reporting, ranks, gaps
         self._when = ""
         self._batch: BatchCopy | None = None
@@ -149,13 +151,25 @@ class Findings:
             conflict.advice = revised.get(conflict.identity, conflict.advice)
 
     def warn(self) -> None:
-        """Apart from `settle`, since the user may have made warnings raise."""
+        """Apart from `settle`, since it raises in a strict run, or if the user has made warnings raise."""
         if not (self._unwarned or self._warnings):
             return
         conflicts, texts, self._unwarned, self._warnings = self._unwarned, self._warnings, [], []
-        self._reporting.warn_of(conflicts)
         for text, file, line in texts:
-            warnings.warn_explicit(text, InplaceWarning, file, line)
+            terminal.warn(text, file, line)
+        if not self._is_strict:
+            self._reporting.warn_of(conflicts)
+        elif open_silent(conflicts) and (error := self.strict_error()) is not None:
+            raise error
+
+    def adopt(self, conflicts: list[Conflict]) -> None:
+        """Takes in what a run inside this one has found, and has warned of already."""
+        self._reporting.record(distinct(conflicts))
+
+    def strict_error(self) -> InplaceError | None:
+        """The error that a strict run must end with, if it has a silent fault that is still open."""
+        conflicts = open_silent(self._reporting.report.conflicts) if self._is_strict else []
+        return self._reporting.strict_error(conflicts) if conflicts else None
 
     def send(self, error: str = "") -> None:
         if self._ranks.rank is None:

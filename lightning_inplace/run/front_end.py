@@ -21,7 +21,8 @@ class FrontEnd:
         model_is_step: The model's own row covers the whole step, as a LightningModule's does.
         switches_flags: It trains one model throughout, so an `inplace` flag that is switched off stays off.
         replays: It may run a failed step again, so an error does not count until it says so.
-        on_publish: Called with each report that is written.
+        on_publish: Called with each report that is written, and the bytes of its diff.
+        ignore_option: How to ignore a silent fault, with `{0}` for the pattern.
     """
 
     fix_option: str
@@ -30,4 +31,5 @@ class FrontEnd:
     model_is_step: bool = False
     switches_flags: bool = False
     replays: bool = False
-    on_publish: Callable[[Report], None] = lambda report: None
+    on_publish: Callable[[Report, bytes], None] = lambda report, diff: None
+    ignore_option: str = 'ignore="{0}"'

@@ -19,9 +19,9 @@ from lightning_inplace.errors import InplaceError, add_advice, fault_behind, tex
 from lightning_inplace.gaps import Gaps, logging_io_errors
 from lightning_inplace.options import Options
 from lightning_inplace.origins import is_plumbing
-from lightning_inplace.output import notices
+from lightning_inplace.output import notices, terminal
 from lightning_inplace.output.memory_text import out_of_memory_notice
-from lightning_inplace.output.message import patch_text
+from lightning_inplace.output.message import patch_text, with_notes
 from lightning_inplace.profiling.profiler import Profiler
 from lightning_inplace.repair import stored
 from lightning_inplace.repair.batch import BatchCopy
@@ -55,6 +55,7 @@ _NOT_MEASURED = "Compiled code runs untracked, so the layers inside it and what 
 _NOT_CHECKED = "Compiled code ran untracked, so silent faults inside it were not looked for."
 _NOT_REPAIRED = "not repaired: this error came after the tracked steps, where no copy of a saved tensor is kept."
 _NOT_REPAIRABLE = "{} can patch this, but only in a tracked step, and this error came after them."
+_AFTER_END = "this backward pass ran outside the tracked code, so nothing else in it was checked or repaired."
 _CAPTURED = "A step was captured into a CUDA graph, where values cannot be compared to find silent faults."
 
 
@@ -93,11 +94,14 @@ class Run:
             front_end, options, self._sites, self.patches, records.uses, profiler, self.ranks, self.gaps
         )
         self.findings = Findings(
-            options.fix, self._sites, records, self.patches, self.mending, self._reporting, self.ranks, self.gaps
+            options, self._sites, records, self.patches, self.mending, self._reporting, self.ranks, self.gaps
         )
         self._inquest = Inquest(self.ledger, names, self._sites, records, self.gaps)
         self.repairer = Repairer(self.ledger, self.patches, options.check_silent, self.findings.note_repair)
         self._intervention = self.repairer if options.fix else Intervention()
+        self._hooks = SaveHooks(
+            self.ledger, observers, self._intervention, self.gaps, self.findings.notice, options.check_silent
+        )
         self._instruments = Instruments(
             options,
             type(model) if front_end.model_is_step else None,
@@ -105,9 +109,7 @@ class Run:
             names,
             records,
             observers,
-            SaveHooks(
-                self.ledger, observers, self._intervention, self.gaps, self.findings.notice, options.check_silent
-            ),
+            self._hooks,
             self._intervention,
             self.patches,
             self._explain,
@@ -156,7 +158,7 @@ class Run:
         return self._front_end.steps_advice.format(self.steps_done + 1)
 
     def open(self) -> None:
-        self._reporting.report.has_ended = False
+        self._reporting.report.has_ended, self._hooks.explain_after_end = False, None
         self._join_ranks()
         routing.listen_to_optimizers(self._optimizer_stepped, self.gaps)
 
@@ -270,12 +272,15 @@ class Run:
         self._instruments.stop()
         routing.stop_listening(self._optimizer_stepped)
         self.repairer.end()
-        self._reporting.report.has_ended = True
+        self._reporting.report.has_ended, self._hooks.explain_after_end = True, self._explain_after_end
         self._finish_batch(is_empty, None if is_success else error)
         if error is not None and not is_success:
             self._fail(error, list(notes))
             return
         self.findings.receive()
+        if (strict_error := self.findings.strict_error()) is not None:  # even if the script has caught it once
+            self._fail(strict_error, [])
+            raise strict_error
         self._report_news()
         self._give_verdict()
         self.findings.warn()
@@ -321,7 +326,8 @@ class Run:
                 self._settle(exchanges=self.is_tracking)
             elif self.is_tracking and not self.ranks.owes_news:  # the cause may be that another rank has failed
                 self.findings.receive()
-        if completed:
+        # Where a failed step is replayed, a strict run's error waits for the end of the batch.
+        if completed and not (self.options.strict and self._front_end.replays):
             self.findings.warn()
 
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
@@ -355,6 +361,11 @@ class Run:
         if not self._front_end.replays:
             self._settle(exchanges=True)
         return error
+
+    def _explain_after_end(self, fault: Fault, torch_message: str) -> Exception:
+        evidence = self._inquest.evidence([fault], torch_message, None)
+        evidence.hints.append(_AFTER_END)
+        return self.findings.explain(evidence, torch_message, "")
 
     def _collect_lost_writes(self) -> None:
         for fault in self._records.lost_writes.take_faults():
@@ -460,7 +471,9 @@ class Run:
 
     def _fail(self, error: BaseException, notes: list[str]) -> None:
         report, fault = self._reporting.report, fault_behind(error)
-        if fault is None:
+        if isinstance(fault, InplaceError):
+            terminal.style_if_uncaught()
+        if fault is None or _is_silent(fault):
             self._report_news()
         else:
             notes = self._record_fault(fault, notes)
@@ -506,6 +519,8 @@ class Run:
             fault.args = (
                 self._reporting.error_text(fault.conflicts, fault.torch_message, notes, self._records.is_from_watch),
             )
+        elif _is_silent(fault):
+            fault.args = (with_notes(str(fault), notes),)
         elif notes and fault is error:
             add_advice(fault, "\n".join(notes))
         if notes and fault is not error:  # the error that replaced it may never show its text
@@ -516,7 +531,14 @@ def _report_in(folder: str | None) -> str | None:
     return folder and f"{folder}/report.json"
 
 
+def _is_silent(fault: BaseException) -> bool:
+    """True for a strict run's error, whose step has run to the end of its backward pass."""
+    return isinstance(fault, InplaceError) and bool(fault.conflicts) and not fault.torch_message
+
+
 def _describe(error: BaseException) -> str:
+    if _is_silent(error):
+        return "InplaceError: the run is strict, and has a silent fault"
     text = error.torch_message if isinstance(error, InplaceError) and error.torch_message else text_of(error)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 

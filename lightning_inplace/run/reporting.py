@@ -2,16 +2,17 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from lightning_inplace.diagnosis.audit import audit_of
 from lightning_inplace.diagnosis.conflicts import merge
+from lightning_inplace.diagnosis.ignoring import is_ignored, pattern_for
 from lightning_inplace.diagnosis.sites import Sites
-from lightning_inplace.errors import InplaceWarning
+from lightning_inplace.errors import InplaceError
 from lightning_inplace.gaps import Gaps, logging_io_errors
 from lightning_inplace.options import Options
+from lightning_inplace.output import terminal
 from lightning_inplace.output.findings import fold
 from lightning_inplace.output.message import describe, error_text
 from lightning_inplace.profiling.profiler import Profiler
@@ -44,6 +45,7 @@ class Reporting:
         self._front_end, self._sites, self._patches, self._uses = front_end, sites, patches, uses
         self._profiler, self._ranks, self._gaps = profiler, ranks, gaps
         self._offer, self._check_silent = "" if options.fix else front_end.fix_option, options.check_silent
+        self._ignore = options.ignore
         self._publisher: Publisher | None = None
         self.report = Report(script=os.path.basename(sys.argv[0]) if sys.argv else "", has_ended=False)
         self.diff_bytes = b""
@@ -61,6 +63,8 @@ class Reporting:
 
     def record(self, conflicts: list[Conflict]) -> list[Conflict]:
         """Returns those that are new."""
+        for conflict in conflicts:
+            conflict.ignored |= conflict.silent and conflict.is_open and is_ignored(conflict.write, self._ignore)
         return merge(self.report.conflicts, conflicts)
 
     def add_notes(self, notes: Iterable[str]) -> None:
@@ -74,11 +78,14 @@ class Reporting:
         return error_text(conflicts, torch_message, notes, safe_sites, self._offer)
 
     def warn_of(self, conflicts: list[Conflict]) -> None:
-        for finding in fold([conflict for conflict in conflicts if conflict.silent and not conflict.repaired]):
+        for finding in fold(open_silent(conflicts)):
             site = finding.first.write
-            warnings.warn_explicit(
-                describe(finding.conflicts, self._offer) + "\n", InplaceWarning, site.file, site.line
-            )
+            terminal.warn(describe(finding.conflicts, self._offer) + "\n", site.file, site.line, finding.conflicts)
+
+    def strict_error(self, conflicts: list[Conflict]) -> InplaceError:
+        way_out = self._front_end.ignore_option.format(pattern_for(conflicts[0].write))
+        note = f"the run is strict, so this is an error. If the write is meant, `{way_out}` lets it pass."
+        return InplaceError(error_text(conflicts, "", [note], 0, self._offer), conflicts)
 
     def complete(self) -> Report:
         report = self.report
@@ -101,7 +108,7 @@ class Reporting:
         self.complete()
         publisher = self._own_publisher() if self.is_writer else self._leaders_publisher() if for_the_job else None
         if self.is_writer or for_the_job:
-            self._front_end.on_publish(self.report)
+            self._front_end.on_publish(self.report, self.diff_bytes)
         return None if publisher is None else publisher.publish(self.report, self.diff_bytes, step)
 
     def _audit(self, conflicts: list[Conflict]) -> list[AuditEntry]:
@@ -126,8 +133,12 @@ class Reporting:
         return Publisher(folder)
 
 
+def open_silent(conflicts: list[Conflict]) -> list[Conflict]:
+    return [conflict for conflict in conflicts if conflict.silent and conflict.is_open]
+
+
 def _status_of(report: Report) -> Status:
-    still_open = [conflict for conflict in report.conflicts if not conflict.repaired]
+    still_open = [conflict for conflict in report.conflicts if conflict.is_open]
     if report.error or any(not conflict.silent for conflict in still_open):
         return Status.FAILED
     if still_open:

@@ -1,8 +1,10 @@
 """A source file as it is on disk, with its syntax tree."""
 
 import ast
+import sys
 import warnings
 from collections.abc import Iterator
+from functools import cached_property
 from importlib.util import decode_source
 from linecache import getlines
 from pathlib import Path
@@ -41,8 +43,20 @@ class SourceFile:
 
     def check(self, running: CodeType) -> None:
         """Raises unless the file still compiles to this code."""
-        if not any(code == running and layout_of(code) == layout_of(running) for code in self._codes):
+        if not (_is_among(running, self._codes) or _is_among(running, self._codes_under_pytest)):
             raise Unprovable(self._changed)
+
+    @cached_property
+    def _codes_under_pytest(self) -> list[CodeType]:
+        """pytest rewrites the asserts of a test module before it compiles it."""
+        rewriting = sys.modules.get("_pytest.assertion.rewrite")
+        if rewriting is None or not any(isinstance(node, ast.Assert) for node in self._nodes):
+            return []
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(self.content)
+            rewriting.rewrite_asserts(tree, self.content, self.path)
+            return list(_codes_in(compile(tree, self.path, "exec", dont_inherit=True)))
 
     def node_at(self, span: Span) -> ast.expr | ast.stmt | None:
         """The smallest node around a span. A method call on a line of its own has the span of that line alone."""
@@ -59,6 +73,10 @@ class SourceFile:
 def encloses(node: ast.expr | ast.stmt, span: Span) -> bool:
     first, last, left, right = span_of(node)
     return (first, left) <= (span[0], span[2]) and (span[1], span[3]) <= (last, right)
+
+
+def _is_among(running: CodeType, codes: list[CodeType]) -> bool:
+    return any(code == running and layout_of(code) == layout_of(running) for code in codes)
 
 
 def _first_line(function: ast.FunctionDef) -> int:

@@ -65,6 +65,8 @@ class SaveHooks:
     ) -> None:
         self._ledger, self._observers, self._intervention, self._gaps = ledger, observers, intervention, gaps
         self._notice, self._check_silent = notice, check_silent
+        # Set once the run has ended, since its saves may be read later still, as in a notebook's next cell.
+        self.explain_after_end: Callable[[Fault, str], Exception] | None = None
         # Checkpointing recomputes a tensor, and hands it over when an earlier save is unpacked. Keyed by its id.
         self._recomputed: dict[int, tuple[weakref.ref[Tensor], Save]] = {}
 
@@ -165,8 +167,14 @@ class SaveHooks:
         if backup is None:
             if backward is not None:
                 backward.failed_save = save
-            raise RuntimeError(_failed_check(save))
+            raise self._error_for(save, describe)
         return backup
+
+    def _error_for(self, save: Save, describe: Callable[[], Fault]) -> Exception:
+        if self.explain_after_end is not None and _running_pass() is None:
+            with self._gaps.guarding("diagnose a fault"):
+                return self.explain_after_end(describe(), _failed_check(save))
+        return RuntimeError(_failed_check(save))
 
     def _substitute(self, save: Save, describe: Callable[[], Fault]) -> Tensor | None:
         try:

@@ -56,9 +56,11 @@ function alsoAt({ also_at: frames }) {
   return frames.length && h("div.site.written.also", {}, h("h4", {}, "Also at"), h("div", {}, places));
 }
 
-function badges({ kind, carrier, cure, count, repaired, silent, possible, patchable, write_seen: writeSeen, ranks }) {
+function badges({ kind, carrier, cure, count, repaired, ignored, silent, possible, patchable, write_seen: writeSeen, ranks }) {
   return [
-    repaired ? badge("repaired", "good", "A patch has settled this") : badge("open", silent ? "warning" : "bad"),
+    repaired && badge("repaired", "good", "A patch has settled this"),
+    ignored && badge("ignored", "plain", "The run was told that this fault is known"),
+    !repaired && !ignored && badge("open", silent ? "warning" : "bad"),
     badge(kind.replaceAll("_", " ")),
     cure && badge(`cure: ${cure}`),
     count > 1 && !carrier && badge(plural(count, "time")),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lightning_inplace import environment
 from lightning_inplace.integrations.command import launcher
 from lightning_inplace.integrations.command.script import TrackedScript
-from lightning_inplace.options import DEFAULT_STEPS, Options, absolute_folder, parse_every, parse_steps
+from lightning_inplace.options import DEFAULT_STEPS, Options, absolute_folder, parse_every, parse_steps, patterns_of
 
 _USAGE = """%(prog)s [options] SCRIPT [ARGS ...]
        %(prog)s [options] -m MODULE [ARGS ...]
@@ -25,11 +25,12 @@ working directory has a script of either name, the script is run instead."""
 
 _EPILOG = """\
 Options go before SCRIPT. What follows it is passed to the script, and the exit
-status is the script's own.
+status is the script's own, unless --strict finds a silent fault.
 
 examples:
   lightning-inplace train.py --lr 0.01
   lightning-inplace --fix --steps 50 -m project.train
+  lightning-inplace --strict --ignore vendored train.py
   torchrun --nproc-per-node 2 -m lightning_inplace train.py
   lightning-inplace compare inplace inplace/run_2"""
 
@@ -99,6 +100,18 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="repair the fault, train on, and write fix.diff for git apply",
     )
+    parser.add_argument(
+        "--strict",
+        action=argparse.BooleanOptionalAction,
+        help="make a silent fault an error, so that the exit status is not 0",
+    )
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="a package, file, file:line or module whose silent faults are known; may be given several times",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
@@ -123,6 +136,8 @@ def _export(given: argparse.Namespace) -> Options:
     """Sets the variables that give a guard to every Trainer, in this process and in those that it starts."""
     os.environ[environment.SWITCH] = "fix" if given.fix else "1"
     variables = {environment.STEPS: given.steps, environment.EVERY: given.every, environment.WATCH: given.watch}
+    ignore = patterns_of([os.environ.get(environment.IGNORE, ""), *given.ignore])
+    variables |= {environment.STRICT: given.strict, environment.IGNORE: ",".join(ignore) or None}
     os.environ.update({name: str(value) for name, value in variables.items() if value is not None})
     if dirpath := Options(dirpath=given.dirpath or os.environ.get(environment.DIRPATH) or None).folder:
         os.environ[environment.DIRPATH] = absolute_folder(dirpath)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
-from lightning_inplace.errors import is_inplace_error, without_own_frames
+from lightning_inplace.errors import is_inplace_error, shortened
 
 
 def run_script(path: str, arguments: list[str]) -> None:
@@ -50,7 +50,7 @@ def hidden_from_tracebacks() -> Iterator[None]:
 
         def show_from_script(kind: type[BaseException], error: BaseException, entry: TracebackType | None) -> None:
             entry = _below_launcher(entry)
-            entry = without_own_frames(entry) if is_inplace_error(error) else entry
+            entry = shortened(entry, error) if is_inplace_error(error) else entry
             show(kind, error.with_traceback(entry), entry)
 
         sys.excepthook = show_from_script

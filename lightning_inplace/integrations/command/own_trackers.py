@@ -16,6 +16,7 @@ from lightning_inplace.options import Options, absolute_folder
 from lightning_inplace.output import notices
 from lightning_inplace.output.findings import line_of
 from lightning_inplace.report import Report, Status
+from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.text import short_path
 
 if TYPE_CHECKING:
@@ -120,13 +121,11 @@ class ScriptsLoop(Loop):
 
 
 class _TrackersLoop(Loop):
-    def __init__(
-        self, trackers: OwnTrackers, options: Options, model: Module | None, fix_option: str, steps_option: str
-    ) -> None:
+    def __init__(self, trackers: OwnTrackers, options: Options, model: Module | None, front_end: FrontEnd) -> None:
         self._trackers = trackers
         self.is_writer = not (trackers.has_writer or options.folder)
         trackers.has_writer |= self.is_writer
-        super().__init__(options, model, fix_option, steps_option, trackers.home if self.is_writer else None)
+        super().__init__(options, model, front_end, trackers.home if self.is_writer else None)
         self.counted: tuple[int, int] | None = None  # the batches and steps handed over, as it can be entered again
 
     def open(self) -> None:
@@ -136,7 +135,10 @@ class _TrackersLoop(Loop):
     def close(self, error: BaseException | None) -> None:
         try:
             super().close(error)
-        finally:  # the user may have made warnings raise
+        except Exception as raised:  # the run is strict, or the user has made warnings raise
+            error = raised
+            raise
+        finally:
             self._trackers.add(self, error)
 
     def _open_publisher(self, dirpath: str | None, default_folder: str | None, rank: int | None) -> "Publisher":

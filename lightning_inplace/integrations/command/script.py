@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any
 from lightning_inplace.errors import fault_behind
 from lightning_inplace.integrations.command.import_hook import after_import
 from lightning_inplace.options import Options
+from lightning_inplace.run.front_end import FrontEnd
 
 if TYPE_CHECKING:
     from lightning_inplace.integrations.command.own_trackers import OwnTrackers, ScriptsLoop
 
+_COMMAND = FrontEnd("lightning-inplace --fix", "--steps {0} would track it.", ignore_option="--ignore {0}")
 _GUARD = "lightning_inplace.integrations.lightning.guard"
 # If it is our own code that brings torch in, that code is only half loaded when torch is ready.
 _BRING_TORCH_IN = ["torch", "lightning_inplace.integrations.plain", "lightning_inplace.repair.outside", _GUARD]
@@ -61,9 +63,7 @@ class TrackedScript:
         spawning["start_processes"] = partial(self._start_workers, spawning["start_processes"])
         self._trackers = OwnTrackers(self._options.folder, self._home, self._rank)
         self._trackers.listen()
-        self._loop = ScriptsLoop(
-            self._trackers, self._options, None, "lightning-inplace --fix", "--steps {0}", self._home, self._rank
-        )
+        self._loop = ScriptsLoop(self._trackers, self._options, None, _COMMAND, self._home, self._rank)
         self._loop.open()
 
     def _stop(self, error: BaseException | None) -> bool:

@@ -10,6 +10,7 @@ from contextlib import suppress
 import fsspec
 
 from lightning_inplace.integrations.command.comparison_text import comparison_text
+from lightning_inplace.output import terminal
 from lightning_inplace.output.comparison import compare, is_unfinished, standing
 from lightning_inplace.output.folders import REPORT
 from lightning_inplace.report import Report
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str]) -> None:
     except (AttributeError, TypeError, ValueError) as error:  # loading does not check the type of each figure
         parser.error(printable(f"cannot read {' or '.join(paths)}: its fields are damaged ({error})"))
     try:
-        print(text, flush=True)
+        print(terminal.styled(text, sys.stdout), flush=True)
     except BrokenPipeError:  # as under `| head`. Python would flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

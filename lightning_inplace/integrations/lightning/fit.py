@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_inplace.integrations.lightning import internals, keeping, strategies
+from lightning_inplace.integrations.lightning.loggers import Loggers
 from lightning_inplace.integrations.lightning.packages import Trainer
 from lightning_inplace.integrations.lightning.publishing import open_publisher
 from lightning_inplace.integrations.lightning.replay import Replay
@@ -39,6 +40,7 @@ class GuardedFit:
         on_publish: Callable[[Report], None],
     ) -> None:
         self._trainer, self.model, self._is_wanted = trainer, trainer.lightning_module, is_wanted
+        self._on_publish, self._loggers = on_publish, Loggers(trainer)
         publisher = partial(open_publisher, trainer, options.folder)
         front_end = FrontEnd(
             fix_option="InplaceGuard(fix=True)",
@@ -47,7 +49,7 @@ class GuardedFit:
             model_is_step=True,
             switches_flags=True,
             replays=True,
-            on_publish=on_publish,
+            on_publish=self._published,
         )
         self.run = Run(options, self.model, front_end)
         self._generators = keeping.generators_of(self.model)  # a search before every step would be slow
@@ -88,6 +90,10 @@ class GuardedFit:
             if self._unwrap is not None:
                 self._unwrap()
             self.run.close(error, notes, is_empty=not self._is_in_batch)
+
+    def _published(self, report: Report, diff: bytes) -> None:
+        self._on_publish(report)
+        self._loggers.publish(report, diff)
 
     def _run_step(self, function: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
         run = self.run

@@ -2,13 +2,16 @@
 
 import os
 import weakref
+from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 from lightning_inplace import environment
+from lightning_inplace.errors import InplaceError, shortened
 from lightning_inplace.integrations.lightning.fit import GuardedFit
 from lightning_inplace.integrations.lightning.handover import Handover
 from lightning_inplace.integrations.lightning.packages import Callback, LightningModule, Trainer
-from lightning_inplace.options import DEFAULT_STEPS, Options, check_switch
+from lightning_inplace.options import DEFAULT_STEPS, Options, Patterns, check_switch, patterns_of
 from lightning_inplace.report import Report
 
 # Outside the checkpoint's callback states, so that it loads with no warning where the guard is absent.
@@ -29,6 +32,8 @@ class InplaceGuard(Callback):
         watch: Diagnose a later error from a light record of each step, with no replay. It serves where a step cannot
             run twice.
         every: Also track one step in each `every`, to find a silent fault that begins later.
+        strict: Make a silent fault an error.
+        ignore: Patterns for the packages, files or modules whose silent faults are known. They stay in the report.
 
     Example:
         >>> guard = InplaceGuard(fix=True)
@@ -39,6 +44,8 @@ class InplaceGuard(Callback):
     # For a guard that an earlier release has pickled.
     watch: bool = False
     every: int | None = None
+    strict: bool = False
+    ignore: Patterns = None
 
     def __init__(
         self,
@@ -51,8 +58,9 @@ class InplaceGuard(Callback):
         dirpath: str | os.PathLike[str] | None = None,
         watch: bool = False,
         every: int | None = None,
+        strict: bool = False,
+        ignore: str | Sequence[str] | None = None,
     ) -> None:
-        options = Options(steps, fix, profile, check_silent, dirpath, watch, every)
         check_switch("enabled", enabled)
         # Plain attributes, which a user may set between two fits.
         self.steps: int | None = steps
@@ -60,8 +68,9 @@ class InplaceGuard(Callback):
         self.profile: bool = profile
         self.check_silent: bool = check_silent
         self.enabled: bool = enabled
-        self.dirpath: str | None = options.folder
-        self.watch, self.every = watch, every
+        self.dirpath: str | None = Options(dirpath=dirpath).folder
+        self.watch, self.every, self.strict, self.ignore = watch, every, strict, patterns_of(ignore)
+        self._options()  # a bad value is refused now
         self._report: Report = Report()
         self._fit: GuardedFit | None = None
         self._handover: Handover = Handover()
@@ -83,7 +92,7 @@ class InplaceGuard(Callback):
             return
         if self._patched_model is not None and self._patched_model() is not pl_module:
             self._patches = None
-        options = Options(self.steps, self.fix, self.profile, self.check_silent, self.dirpath, self.watch, self.every)
+        options = environment.with_gate(self._options())
         self._fit = GuardedFit(
             options, trainer, self._patches, lambda: self in vars(trainer)["callbacks"], self._hand_over
         )
@@ -106,6 +115,8 @@ class InplaceGuard(Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close(exception)
+        if isinstance(exception, InplaceError):
+            exception.__traceback__ = shortened(exception.__traceback__, exception)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         patches = self._patches if self._fit is None else self._fit.run.stored_patches()
@@ -118,6 +129,11 @@ class InplaceGuard(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fit": None, "_patched_model": None}
+
+    def _options(self) -> Options:
+        given = {field.name: getattr(self, field.name) for field in fields(Options)}
+        given["ignore"] = patterns_of(self.ignore)
+        return Options(**given)
 
     def _hand_over(self, report: Report) -> None:
         if self._fit is not None:

@@ -95,3 +95,8 @@ def drops_gradients_first(trainer: Trainer, model: LightningModule, batch_index:
 
 def file_writer(logger: Any) -> Any:
     return logger.experiment._get_file_writer()
+
+
+def logging_step(trainer: Trainer) -> int:
+    """The step that Lightning files metrics under. With several optimizers, `global_step` runs ahead of it."""
+    return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)

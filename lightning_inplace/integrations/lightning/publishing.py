@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.integrations.lightning import internals
+from lightning_inplace.integrations.lightning.loggers import is_a
 from lightning_inplace.integrations.lightning.packages import Trainer
 from lightning_inplace.options import absolute_folder
 from lightning_inplace.output.folders import claim_folder
@@ -41,5 +42,4 @@ def _resolved(folder: str) -> str:
 
 
 def _logger(trainer: Trainer, class_name: str) -> Any:
-    """By name, since there are two Lightning packages."""
-    return next((each for each in trainer.loggers if class_name in (cls.__name__ for cls in type(each).__mro__)), None)
+    return next((each for each in trainer.loggers if is_a(each, class_name)), None)

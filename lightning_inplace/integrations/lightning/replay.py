@@ -7,7 +7,7 @@ from typing import Any
 from lightning_inplace._torch.distributed import NeedsOtherRanks
 from lightning_inplace._torch.state import CAN_RUN_EAGERLY
 from lightning_inplace.diagnosis.kinds import is_patchable, why_not_repaired
-from lightning_inplace.errors import InplaceError, without_own_frames
+from lightning_inplace.errors import InplaceError, shortened
 from lightning_inplace.integrations.lightning import internals, keeping, strategies
 from lightning_inplace.integrations.lightning.packages import Trainer
 from lightning_inplace.integrations.lightning.step import Attempt, Step, may_replay
@@ -250,4 +250,4 @@ class Replay:
         )
         if is_unseen and not self._run.is_tracking:
             self._notes.append(self._run.steps_advice)
-        return error.with_traceback(without_own_frames((failed.error or error).__traceback__))
+        return error.with_traceback(shortened((failed.error or error).__traceback__, error))

@@ -1,0 +1,90 @@
+"""Tells the Trainer's loggers of faults and repairs. A healthy run gives none of them a row or a step."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from lightning_inplace.gaps import logging_io_errors
+from lightning_inplace.integrations.lightning import internals
+from lightning_inplace.integrations.lightning.packages import Trainer
+from lightning_inplace.output.comparison import standing
+from lightning_inplace.output.folders import DIFF, REPORT
+from lightning_inplace.output.message import describe
+from lightning_inplace.report import Report
+
+_DIAGNOSIS = "diagnosis.txt"
+
+
+class Loggers:
+    """Sends only what has changed since the last report."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._counts: dict[str, float] = {}
+        self._facts: dict[str, str | int] = {}
+        self._files: dict[str, bytes] = {}
+
+    def publish(self, report: Report, diff: bytes) -> None:
+        if not self._trainer.is_global_zero:
+            return
+        has_fault = bool(report.patches) or any(not conflict.ignored for conflict in report.conflicts)
+        peak = {"inplace/peak_memory_bytes": report.memory.peak_bytes} if report.memory else {}
+        counts = _counts_of(report) if has_fault else {}
+        facts: dict[str, str | int] = {"inplace/status": report.status, **peak}
+        # An upload can be slow, or wait for a store that is out of reach, so a healthy run makes none.
+        files = _files_of(report, diff) if has_fault else {}
+        new_files = {name: content for name, content in files.items() if content != self._files.get(name)}
+        for logger in self._trainer.loggers:
+            with logging_io_errors(f"write to its {type(logger).__name__}"):
+                if counts != self._counts:
+                    cost = {"inplace/patch_bytes": sum(patch.extra_bytes for patch in report.patches)}
+                    logger.log_metrics({**counts, **cost, **peak}, step=internals.logging_step(self._trainer))
+                if is_a(logger, "WandbLogger"):
+                    _send_to_wandb(logger, facts if facts != self._facts else {}, new_files)
+                elif is_a(logger, "MLFlowLogger"):
+                    _send_to_mlflow(logger, facts if facts != self._facts else {}, new_files)
+        self._counts, self._facts, self._files = counts, facts, files
+
+
+def is_a(logger: object, class_name: str) -> bool:
+    """By name, since there are two Lightning packages."""
+    return any(cls.__name__ == class_name for cls in type(logger).__mro__)
+
+
+def _counts_of(report: Report) -> dict[str, float]:
+    return {
+        "inplace/open_conflicts": sum(conflict.is_open for conflict in report.conflicts),
+        "inplace/repaired_conflicts": sum(conflict.repaired for conflict in report.conflicts),
+        "inplace/patches": len(report.patches),
+    }
+
+
+def _files_of(report: Report, diff: bytes) -> dict[str, bytes]:
+    diagnosis = f"In-place report: {standing(report)}\n" + (
+        f"\n{describe(report.conflicts)}\n" if report.conflicts else ""
+    )
+    files = {_DIAGNOSIS: diagnosis.encode(errors="backslashreplace"), REPORT: report.to_json().encode(), DIFF: diff}
+    return {name: content for name, content in files.items() if content}
+
+
+def _send_to_wandb(logger: Any, facts: dict[str, str | int], files: dict[str, bytes]) -> None:
+    """The summary and the run's files, since anything that is logged advances W&B's step."""
+    run = logger.experiment
+    diagnosis = {"inplace/diagnosis": files[_DIAGNOSIS].decode()} if _DIAGNOSIS in files else {}
+    if facts or diagnosis:
+        run.summary.update(facts | diagnosis)
+    for name, content in files.items():
+        path = Path(run.dir, "inplace", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        run.save(str(path), base_path=run.dir, policy="now")
+
+
+def _send_to_mlflow(logger: Any, facts: dict[str, str | int], files: dict[str, bytes]) -> None:
+    for name, value in facts.items():
+        logger.experiment.set_tag(logger.run_id, name, value)
+    if files:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            logger.experiment.log_artifacts(logger.run_id, folder, "inplace")
