@@ -28,7 +28,7 @@ bench: .venv/dev.installed
 compat: compat-oldest compat-newest
 
 compat-oldest: | .venv-oldest/bin/python
-	.venv-oldest/bin/python -m pip install --quiet "lightning==2.2.*" "pytorch-lightning==2.2.*" "transformers<4.50" --editable ".[dev]"
+	.venv-oldest/bin/python -m pip install --quiet "lightning==2.2.*" "pytorch-lightning==2.2.*" "numpy<2" "transformers<4.50" --editable ".[dev]"
 	.venv-oldest/bin/python $(PYTEST)
 
 compat-newest: | .venv-newest/bin/python
