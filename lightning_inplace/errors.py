@@ -66,7 +66,7 @@ def add_advice(error: BaseException, advice: str) -> None:
 
 
 def shortened(traceback: TracebackType | None, error: BaseException) -> TracebackType | None:
-    """An in-place error's traceback without our frames. With a diagnosis, the frameworks' frames go too."""
+    """The traceback without our frames. With a diagnosis, the frameworks' frames go too."""
     kept = []
     while traceback is not None:
         code = traceback.tb_frame.f_code

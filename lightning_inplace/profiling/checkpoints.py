@@ -12,7 +12,7 @@ from lightning_inplace.profiling.timeline import ModuleRun, Timeline
 from lightning_inplace.report import Frame
 from lightning_inplace.source.syntax import frame_of, nodes_around
 from lightning_inplace.source.trace import Trace
-from lightning_inplace.text import family_of, location
+from lightning_inplace.text import family_of, fold_names, location
 from lightning_inplace.tracking.naming import Names
 from lightning_inplace.tracking.places import Instruction
 from lightning_inplace.tracking.positions import position
@@ -42,11 +42,24 @@ class Checkpoints:
         for group in map(dict.fromkeys, dict.fromkeys(map(tuple, groups.values()))):
             yield [name for name in group if not any(each in group for each in self._ancestors(name))]
 
+    def unreached(self, names: list[str]) -> list[str]:
+        """The rest of these blocks' stack, if memory ran out before it. Left as it is, it would run out again."""
+        if not self._timeline.ran_out:
+            return []
+        stacks = {(family_of(name), self._names.class_of(name)) for name in names}
+        return [
+            name
+            for name, module in self._names.modules().items()
+            if name not in self._runs and (family_of(name), type(module)) in stacks and not self.obstacle(name)
+        ]
+
     def edits(self, names: list[str]) -> list[str]:
         """Empty unless a few lines of the user's call these modules, and call nothing else."""
-        runs = {run.call: run for name in names for run in self._runs[name]}.values()
+        runs = {run.call: run for run in self._runs_of(names)}.values()
         edits = list(dict.fromkeys(map(_edit_of, runs)))
         if not all(edits) or len(edits) > _MOST_EDITS:
+            return []
+        if self._timeline.ran_out and not self._siblings(names) <= set(names):  # the line may go on to call those
             return []
         ours = {_span_of(run.call.entry.innermost) for run in runs}
         for site in {run.place.call_site for run in self._trace.runs}:
@@ -57,15 +70,25 @@ class Checkpoints:
         return edits
 
     def calling_lines(self, names: list[str]) -> list[Frame]:
-        lines = (frame_of(run.call.entry.innermost) for name in names for run in self._runs[name])
+        lines = (frame_of(run.call.entry.innermost) for run in self._runs_of(names))
         return list({location(line): line for line in lines}.values())
 
-    def advice(self, names: list[str], edits: list[str]) -> str:
+    def advice(self, names: list[str], edits: list[str], unreached: list[str]) -> str:
         edit = ", and ".join(edits) or f"once the model is built, run {self._wrapping_code(names)}"
         advice = f"{edit}. `checkpoint` is in torch.utils.checkpoint. The forward then runs twice"
-        if any(run.updates_statistics for name in names for run in self._runs[name]):
+        if any(run.updates_statistics for run in self._runs_of(names)):
             advice += ", so batch norm updates its running statistics twice in a step"
-        return f"{advice}. It must give the same values both times, or the gradients change."
+        advice += ". It must give the same values both times, or the gradients change."
+        if unreached:
+            advice += f" Memory ran out before {fold_names(unreached)} had run, so the figures leave those out."
+        return advice
+
+    def _runs_of(self, names: list[str]) -> list[ModuleRun]:
+        return [run for name in names for run in self._runs.get(name, [])]
+
+    def _siblings(self, names: list[str]) -> set[str]:
+        parents = set(map(self._names.parent_name, names))
+        return {name for name in self._names.modules() if self._names.parent_name(name) in parents}
 
     def _obstacle(self, name: str) -> str:
         """Why the module may not be checkpointed. A checkpoint reads its inputs and runs it again in backward."""
@@ -74,7 +97,7 @@ class Checkpoints:
             return "no longer exists"
         if any(map(has_forward_hooks, module.modules())):
             return "has forward hooks, which would run twice"
-        for run in self._runs[name]:
+        for run in self._runs_of([name]):
             if run.side_effect:
                 return run.side_effect
             if name in run.call.path[:-1]:

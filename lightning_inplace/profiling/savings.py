@@ -42,14 +42,16 @@ class Savings:
         for run in timeline.runs:
             if run.end_node > run.first_node and not names.is_root(run.call.module.name):
                 self._runs[run.call.module.name].append(run)
-        self._checkpoints = Checkpoints(timeline, trace, names, self._runs)
+        self._checkpoints = Checkpoints(timeline, trace, names, dict(self._runs))
 
     def best(self) -> list[Saving]:
         safe = [name for name in self._runs if not self._checkpoints.obstacle(name)]
         best = _distinct([*self._in_place(), *self._checkpointed(safe)])[:_MOST_SAVINGS]
         for saving in (each for each in best if each.action == "checkpoint"):
+            unreached = self._checkpoints.unreached(saving.modules)
+            saving.modules = [*saving.modules, *unreached]
             edits, cls = self._checkpoints.edits(saving.modules), self._class_of(saving.modules)
-            saving.advice = self._checkpoints.advice(saving.modules, edits)
+            saving.advice = self._checkpoints.advice(saving.modules, edits, unreached)
             built = self._building_lines(saving.modules, cls) if cls and not edits else []
             saving.lines = built or self._checkpoints.calling_lines(saving.modules)
         return best

@@ -68,6 +68,17 @@ def test_a_narrow_window_with_no_colour():
     assert source[carets.start() : carets.end()] == "hidden.mul_(2)"
 
 
+@pytest.mark.slow
+def test_the_command_shows_another_error_with_the_frames_that_python_shows():
+    Path("train.py").write_text("import torch\ntorch.nn.Linear(4, 4)(torch.ones(3))\n")
+    plain, tracked = (
+        subprocess.run([sys.executable, *command, "train.py"], capture_output=True, text=True).stderr
+        for command in ([], ["-m", "lightning_inplace"])
+    )
+    frames = re.compile(r"File .*, line .*")
+    assert len(frames.findall(plain)) >= 3 and frames.findall(tracked) == frames.findall(plain)
+
+
 def test_the_text_stays_plain_and_lightnings_frames_go(monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)

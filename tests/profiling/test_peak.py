@@ -205,6 +205,29 @@ def test_running_out_of_memory(phase, capsys):
         assert "the forward pass of 4 (Hungry)" in message
 
 
+class Stack(nn.Module):
+    def __init__(self, *blocks):
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+
+    def forward(self, x):
+        for index, block in enumerate(self.blocks):
+            if index == 3:
+                ask_too_much()
+            x = block(x)
+        return x
+
+
+@pytest.mark.parametrize(("last", "edit"), [([], "replace `block(x)`"), ([nn.Tanh()], "for i in range(6)")])
+def test_a_stack_that_ran_out_half_way_is_checkpointed_whole(last, edit):
+    model = Stack(*(memory_models.Block(32) for _ in range(6)), *last)
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"), track(model) as tracker:
+        train(model, (2048, 32), torch.optim.SGD)
+    best = tracker.report.savings[0]
+    assert best.modules == [f"blocks.{index}" for index in range(6)]
+    assert edit in best.advice and "before blocks.{3,4,5} had run" in best.advice
+
+
 def test_running_out_of_memory_and_going_on_leaves_a_note():
     model = nn.Linear(4, 4)
     with track(model) as tracker:

@@ -8,9 +8,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
+from traceback import walk_tb
 from types import ModuleType, TracebackType
 
 from lightning_inplace.errors import is_inplace_error, shortened
+from lightning_inplace.origins import STAND_IN_NAME, is_ours
 
 
 def run_script(path: str, arguments: list[str]) -> None:
@@ -50,11 +52,17 @@ def hidden_from_tracebacks() -> Iterator[None]:
 
         def show_from_script(kind: type[BaseException], error: BaseException, entry: TracebackType | None) -> None:
             entry = _below_launcher(entry)
-            entry = shortened(entry, error) if is_inplace_error(error) else entry
+            entry = shortened(entry, error) if is_inplace_error(error) or not _ends_in_our_code(entry) else entry
             show(kind, error.with_traceback(entry), entry)
 
         sys.excepthook = show_from_script
         raise
+
+
+def _ends_in_our_code(traceback: TracebackType | None) -> bool:
+    """Then the fault may be ours, and our frames are what a bug report needs."""
+    codes = [frame.f_code for frame, _ in walk_tb(traceback)]
+    return bool(codes) and is_ours(codes[-1]) and codes[-1].co_name != STAND_IN_NAME
 
 
 def _below_launcher(traceback: TracebackType | None) -> TracebackType | None:
