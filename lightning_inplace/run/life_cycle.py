@@ -2,34 +2,30 @@
 
 import sys
 from collections.abc import Sequence
-from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_inplace._torch.allocators import is_out_of_memory
 from lightning_inplace._torch.devices import is_capturing
 from lightning_inplace._torch.state import without_function_modes
-from lightning_inplace.diagnosis.conflicts import distinct
 from lightning_inplace.diagnosis.graph_hints import hints_from_traceback
 from lightning_inplace.diagnosis.sites import Sites
-from lightning_inplace.errors import InplaceError, add_advice, fault_behind, text_of
+from lightning_inplace.errors import text_of
 from lightning_inplace.gaps import Gaps, logging_io_errors
 from lightning_inplace.options import Options
-from lightning_inplace.origins import is_plumbing
-from lightning_inplace.output import notices, terminal
-from lightning_inplace.output.memory_text import out_of_memory_notice
-from lightning_inplace.output.message import patch_text, with_notes
+from lightning_inplace.output import notices
+from lightning_inplace.output.message import patch_text
 from lightning_inplace.profiling.profiler import Profiler
 from lightning_inplace.repair import stored
 from lightning_inplace.repair.batch import BatchCopy
 from lightning_inplace.repair.diff.batch import BatchLayout
-from lightning_inplace.repair.diff.source_fix import SourceFix
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.repairer import Repairer
-from lightning_inplace.report import Frame, Report, Status
+from lightning_inplace.report import Report, Status
+from lightning_inplace.run.diffs import Diffs
+from lightning_inplace.run.ending import Ending, is_raised_by_torch
 from lightning_inplace.run.findings import Findings
 from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.run.inquest import Inquest
@@ -37,9 +33,7 @@ from lightning_inplace.run.instruments import Instruments, Records
 from lightning_inplace.run.measuring import Measuring
 from lightning_inplace.run.mending import Mending
 from lightning_inplace.run.ranks import Ranks
-from lightning_inplace.run.reporting import Reporting
-from lightning_inplace.source.source_file import Unprovable
-from lightning_inplace.text import location, short_path
+from lightning_inplace.run.reporting import Reporting, report_in
 from lightning_inplace.tracking import routing
 from lightning_inplace.tracking.interception import Interception
 from lightning_inplace.tracking.ledger import Ledger
@@ -96,6 +90,10 @@ class Run:
         self.findings = Findings(
             options, self._sites, records, self.patches, self.mending, self._reporting, self.ranks, self.gaps
         )
+        self._diffs = Diffs(front_end, self._reporting, self.gaps)
+        self._ending = Ending(
+            options, records, self.findings, self.mending, self._diffs, self._reporting, self.ranks, self.gaps
+        )
         self._inquest = Inquest(self.ledger, names, self._sites, records, self.gaps)
         self.repairer = Repairer(self.ledger, self.patches, options.check_silent, self.findings.note_repair)
         self._intervention = self.repairer if options.fix else Intervention()
@@ -117,7 +115,6 @@ class Run:
             self.gaps,
         )
         self._watched_batch: tuple[object, BatchCopy] | None = None
-        self._diff_root = self._no_diff_note = ""
         self._step_label = self._extra_steps = 0
         self._has_given_verdict = False
         self.steps_done = 0
@@ -410,55 +407,13 @@ class Run:
             self.findings.send()
         is_writer = self._reporting.is_writer
         if is_writer:
-            self._update_diff(self.mending.source_fix)
+            self._diffs.update(self.mending.source_fix)
         folder = self._reporting.publish(self._step_label)
         patches = self.patches.patches(leaving_out=self.mending.rules_before_batch)
         repaired = [conflict for conflict in conflicts if conflict.repaired]
         if is_writer and repaired:
-            notices.say(notices.repair_notice(repaired, patches, _report_in(folder), self._remedy(folder)))
+            notices.say(notices.repair_notice(repaired, patches, report_in(folder), self._diffs.remedy(folder)))
         self.mending.begin_batch()
-
-    def _update_diff(self, source_fix: SourceFix) -> None:
-        report = self._reporting.report
-        report.notes = [note for note in report.notes if note != self._no_diff_note]
-        report.diff, self._reporting.diff_bytes, self._no_diff_note = "", b"", ""
-        if reason := self._make_diff(source_fix):
-            moment = "fit" if self._front_end.model_is_step else "training"
-            lines = [f"no fix.diff: {reason}.", f"Keep {self._front_end.fix_option}, or do this before {moment}:"]
-            self._no_diff_note = "\n".join([*lines, *(f"  {line}" for line in source_fix.instructions())])
-            self.add_note(self._no_diff_note)
-
-    def _make_diff(self, source_fix: SourceFix) -> str:
-        """Returns why there is none, if so."""
-        with self.gaps.guarding("make fix.diff"):
-            try:
-                diff = source_fix.diff()
-            except Unprovable as obstacle:
-                return str(obstacle)
-            self._reporting.report.diff, self._reporting.diff_bytes = diff.text, diff.content
-            self._diff_root, self._no_diff_note = diff.root, ""
-            return ""
-        return "making it failed"
-
-    def _has_made_late_diff(self, fault: BaseException) -> bool:
-        """For an error that the watch has diagnosed. Any earlier diff stays, unless this one takes its place."""
-        failure = self.findings.failure
-        if not (self.options.fix and self._records.is_from_watch and failure and failure.error() is fault):
-            return False
-        with self.gaps.guarding("make fix.diff"):
-            source_fix = self.mending.source_fix_for(failure.faults, self._records.trace) if failure.faults else None
-            return source_fix is not None and not self._make_diff(source_fix)
-        return False
-
-    def _remedy(self, folder: str | None) -> list[str]:
-        if self._no_diff_note:
-            return self._no_diff_note.splitlines()
-        return [f"diff     {self._way_to_diff(folder)}"]
-
-    def _way_to_diff(self, folder: str | None) -> str:
-        if folder is None:
-            return "report.diff has the edit that makes it last. Pass a dirpath to get it as fix.diff."
-        return notices.apply_command(self._diff_root, f"{folder}/fix.diff")
 
     def _give_verdict(self) -> None:
         """Publishes the report, and says once how the tracked steps went. A repair has spoken for itself."""
@@ -466,84 +421,10 @@ class Run:
         report = self._reporting.report
         is_wanted = self._front_end.open_publisher is not None and self._reporting.is_writer
         if is_wanted and not self._has_given_verdict and (report.status != Status.REPAIRED or report.unchecked):
-            notices.say(notices.verdict(report, self.steps_done, _report_in(folder)))
+            notices.say(notices.verdict(report, self.steps_done, report_in(folder)))
         self._has_given_verdict = True
 
     def _fail(self, error: BaseException, notes: list[str]) -> None:
-        report, fault = self._reporting.report, fault_behind(error)
-        if isinstance(fault, InplaceError):
-            terminal.style_if_uncaught()
-        if fault is None or _is_silent(fault):
+        if not is_raised_by_torch(error):  # the step's repairs stand
             self._report_news()
-        else:
-            notes = self._record_fault(fault, notes)
-        has_diff = fault is not None and self._has_made_late_diff(fault)
-        report.error = _describe(fault or error)
-        self.findings.send(report.error)
-        if fault is not None:
-            self.ranks.wait_for_other_failures()
-        is_connected = self.findings.receive()
-        first_failure = next(iter(self.findings.failed_ranks.items()), None)
-        if fault is None and first_failure is not None:  # this rank has only lost its connection to that one
-            report.error = first_failure[1]
-        is_first = first_failure[0] == self.ranks.rank if is_connected and first_failure else fault is not None
-        folder = self._reporting.publish(self._step_label, for_the_job=is_first)
-        if has_diff:
-            notes.append(f"the edit is proved, so there is a diff: {self._way_to_diff(folder)}")
-        if fault is not None:
-            self._complete_message(fault, error, notes, _report_in(folder))
-        elif self.is_tracking and is_out_of_memory(error):
-            notices.say(out_of_memory_notice(report, _line_of(error), folder and short_path(f"{folder}/report.json")))
-
-    def _record_fault(self, fault: BaseException, notes: list[str]) -> list[str]:
-        """Returns the notes that the error is to show."""
-        self.mending.take_back()
-        for conflict in self.findings.new_in_batch:
-            conflict.repaired = False
-        failure = self.findings.failure
-        if failure is not None and failure.error() is fault:
-            notes = notes if any(note.startswith("not repaired") for note in notes) else [*failure.notes, *notes]
-        elif isinstance(fault, InplaceError):  # from a guard or a tracker inside this one
-            self._reporting.record(fault.conflicts)
-        self._reporting.add_notes(notes)
-        return notes
-
-    def _complete_message(self, fault: BaseException, error: BaseException, notes: list[str], path: str | None) -> None:
-        notes = [*notes, f"the report is in {short_path(path)}"] if path else notes
-        failure = self.findings.failure
-        if isinstance(fault, InplaceError) and failure is not None and failure.error() is fault:
-            known = {conflict.identity: conflict for conflict in self._reporting.report.conflicts}
-            earlier = [conflict for conflict in self.findings.new_in_batch if not conflict.silent]
-            conflicts = [known.get(conflict.identity, conflict) for conflict in (*fault.conflicts, *earlier)]
-            fault.conflicts = distinct(conflicts)
-            fault.args = (
-                self._reporting.error_text(fault.conflicts, fault.torch_message, notes, self._records.is_from_watch),
-            )
-        elif _is_silent(fault):
-            fault.args = (with_notes(str(fault), notes),)
-        elif notes and fault is error:
-            add_advice(fault, "\n".join(notes))
-        if notes and fault is not error:  # the error that replaced it may never show its text
-            notices.say("\n".join(notes))
-
-
-def _report_in(folder: str | None) -> str | None:
-    return folder and f"{folder}/report.json"
-
-
-def _is_silent(fault: BaseException) -> bool:
-    """True for a strict run's error, whose step has run to the end of its backward pass."""
-    return isinstance(fault, InplaceError) and bool(fault.conflicts) and not fault.torch_message
-
-
-def _describe(error: BaseException) -> str:
-    if _is_silent(error):
-        return "InplaceError: the run is strict, and has a silent fault"
-    text = error.torch_message if isinstance(error, InplaceError) and error.torch_message else text_of(error)
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
-
-
-def _line_of(error: BaseException) -> str:
-    """The innermost line of its traceback that is no framework's."""
-    lines = [Frame(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
-    return next((location(each) for each in reversed(lines) if not is_plumbing(each.file)), "")
+        self._ending.fail(error, notes, self._step_label, self.is_tracking)

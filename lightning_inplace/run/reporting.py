@@ -144,3 +144,7 @@ def _status_of(report: Report) -> Status:
     if still_open:
         return Status.WARNED
     return Status.REPAIRED if report.patches else Status.OK
+
+
+def report_in(folder: str | None) -> str | None:
+    return folder and f"{folder}/report.json"
