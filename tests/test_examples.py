@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_inplace import InplaceError, InplaceWarning, Report
+from lightning_inplace import InplaceError, InplaceWarning, Report, track
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CONFIG = ["fit", "--config", str(EXAMPLES / "lightning_cli" / "config.yaml")]
@@ -105,6 +105,21 @@ def test_the_actor_critic_is_not_patched_and_learns_once_the_advice_is_followed(
     first, last = re.search(r"The mean reward rose from (\S+) to (\S+)", capsys.readouterr().out).groups()
     assert float(first) < 0.4 < 0.8 < float(last)
     assert Report.load("inplace").status == "ok"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "outcome"), [([], {"passed": 1}), (["--inplace"], {"failed": 1})])
+def test_the_padding_test_fails_only_when_it_is_tracked(pytester, flags, outcome):
+    pytester.makepyfile(test_padding=(EXAMPLES / "test_padding.py").read_text())
+    pytester.runpytest_subprocess(*flags).assert_outcomes(**outcome)
+
+
+def test_the_deep_blocks_are_offered_a_checkpoint():
+    source = (EXAMPLES / "deep_blocks.py").read_text()
+    Path("smaller.py").write_text(source.replace("32768", "1024"))
+    with track() as tracker:
+        runpy.run_path("smaller.py")
+    assert "replace `block(x)` by `checkpoint(block, x, use_reentrant=False)`" in tracker.report.savings[0].advice
 
 
 @pytest.mark.slow
