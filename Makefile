@@ -1,6 +1,8 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
 CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
+# Lightning 2.2 imports pkg_resources, which later releases of setuptools lack.
+OLDEST := "lightning==2.2.*" "pytorch-lightning==2.2.*" "setuptools<80" "numpy<2" "transformers<4.50"
 PYTEST := -m pytest -n 2
 
 .PHONY: demo test test-operators lint bench compat compat-oldest compat-newest
@@ -28,7 +30,7 @@ bench: .venv/dev.installed
 compat: compat-oldest compat-newest
 
 compat-oldest: | .venv-oldest/bin/python
-	.venv-oldest/bin/python -m pip install --quiet "lightning==2.2.*" "pytorch-lightning==2.2.*" "numpy<2" "transformers<4.50" --editable ".[dev]"
+	.venv-oldest/bin/python -m pip install --quiet $(OLDEST) --editable ".[dev]"
 	.venv-oldest/bin/python $(PYTEST)
 
 compat-newest: | .venv-newest/bin/python

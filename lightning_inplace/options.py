@@ -1,6 +1,7 @@
 """The options that the guard, `track`, the command and the environment share, with their checks."""
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
@@ -44,6 +45,8 @@ class Options:
             check_switch(name, getattr(self, name))
         if self.strict and not self.check_silent:
             raise ValueError("strict=True needs check_silent=True, or most silent faults would pass unseen")
+        if self.strict and self.steps == 0 and self.every is None:
+            raise ValueError("strict needs steps of 1 or more, since silent faults are found only in tracked steps")
         if not isinstance(self.dirpath, str | os.PathLike | None):
             raise TypeError(f"dirpath must be a path, a URL or None, not {self.dirpath!r}")
         if self.folder == "":
@@ -83,9 +86,22 @@ def patterns_of(ignore: Patterns) -> tuple[str, ...]:
     for each in given:
         if not isinstance(each, str | os.PathLike):
             raise TypeError(f"ignore must be a pattern or a list of patterns, as text or paths, and {each!r} is not")
-        patterns += filter(None, map(str.strip, os.fspath(each).split(",")))
+        for pattern in re.findall(r"(?:\{[^{}]*\}|[^,])+", os.fspath(each)):
+            patterns += filter(None, _unfolded(pattern.strip()))
     # A path from the working directory is settled now, since the script may leave that directory.
     return tuple(absolute_folder(each) if each.startswith((".", "~")) else each for each in patterns)
+
+
+def _unfolded(pattern: str) -> list[str]:
+    """Messages fold names, as in `blocks.{0,1}.act`, `{0..7}` and `{0,2,...,8}`, and people copy them."""
+    braces = re.search(r"\{([^{}]*)\}", pattern)
+    if braces is None:
+        return [pattern]
+    parts = braces[1].split(",")
+    if run := re.fullmatch(r"(\d{1,4})(?:\.\.|,(\d+),\.\.\.,)(\d{1,4})", braces[1]):
+        step = max(int(run[2]) - int(run[1]), 1) if run[2] else 1
+        parts = list(map(str, range(int(run[1]), int(run[3]) + 1, step)))
+    return [pattern[: braces.start()] + part + rest for part in parts for rest in _unfolded(pattern[braces.end() :])]
 
 
 def parse_steps(text: str) -> int | None:

@@ -29,11 +29,17 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def short_path(file: str) -> str:
-    """The path from the working directory, or from site-packages, where there is one. A notebook's cell is `In[3]`."""
+def cell_name(file: str) -> str:
+    """`In[3]` for a notebook's cell, and else nothing."""
     shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
-    if cell := shell and shell.compile.format_code_name(file):
-        return str(cell[1])
+    cell = shell and shell.compile.format_code_name(file)
+    return str(cell[1]) if cell else ""
+
+
+def short_path(file: str) -> str:
+    """The path from the working directory, or from site-packages, where there is one."""
+    if cell := cell_name(file):
+        return cell
     _, installed, inside = file.rpartition(f"site-packages{os.sep}")
     return inside if installed else file.removeprefix(os.getcwd() + os.sep)
 

@@ -5,12 +5,16 @@ from itertools import accumulate
 from torch.profiler import ProfilerActivity, profile
 
 
+def _start(event):
+    return event.start_ns() if hasattr(event, "start_ns") else event.start_us()  # as in torch 2.3
+
+
 def allocations_of(work):
     """The size of each allocation in order, with a negative size for each release."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return [event.nbytes() for event in sorted(events, key=_start)]
 
 
 def peak_of(work):

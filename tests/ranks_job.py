@@ -7,11 +7,10 @@ from unittest import mock
 
 import lightning as L
 import torch
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy
 from support import QUIET, Net
 from torch import nn
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed import fsdp
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -38,7 +37,7 @@ class Model(Net):
         if self.device_mesh is not None and not hasattr(self.first, "unshard"):
             self.first = nn.Sequential(self.first, nn.Linear(4, 4))
             for module in (self.first[0], self.first[1], self.first, self.last):
-                fully_shard(module, mesh=self.device_mesh["data_parallel"])
+                fsdp.fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
     def shift(self, hidden):
         hidden = hidden.sigmoid()
@@ -87,7 +86,7 @@ class OtherStrategy(DDPStrategy):
 
 
 STRATEGIES = {
-    "fsdp2": lambda: ModelParallelStrategy(2, 1),
+    "fsdp2": lambda: L.pytorch.strategies.ModelParallelStrategy(2, 1),
     "other": OtherStrategy,
     "static": lambda: DDPStrategy(static_graph=True),
 }
@@ -104,7 +103,7 @@ def train(strategy, model_options, *callbacks, saves_to=None, **options):
     if saves_to:
         trainer.save_checkpoint(saves_to)
     state = {
-        name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in model.state_dict().items()
+        name: each.full_tensor() if hasattr(each, "full_tensor") else each for name, each in model.state_dict().items()
     }
     return state, dict(trainer.callback_metrics), torch.get_rng_state(), trainer.global_step
 

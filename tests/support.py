@@ -25,6 +25,13 @@ QUIET = {
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
+def needs_torch(release, what):
+    return pytest.mark.skipif(torch.__version__ < release, reason=f"{what} needs torch {release}")
+
+
+needs_fsdp2 = needs_torch("2.6", "FSDP2")
+
+
 class Net(L.LightningModule):
     """Runs `step(self, x, y)`, with two linear layers and any other modules or buffers that are passed."""
 

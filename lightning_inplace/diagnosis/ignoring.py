@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from lightning_inplace.origins import module_name
+from lightning_inplace.origins import installed_package, module_name
 from lightning_inplace.report import Site
-from lightning_inplace.text import short_path
+from lightning_inplace.text import cell_name, short_path
 
 
 def is_ignored(write: Site, patterns: Sequence[str]) -> bool:
@@ -15,8 +15,8 @@ def is_ignored(write: Site, patterns: Sequence[str]) -> bool:
 
 
 def pattern_for(write: Site) -> str:
-    """A pattern for this line alone."""
-    return f"{_path_of(write)}:{write.line}"
+    """A pattern for this line alone. A cell gets a new number each time that it runs, so there it is the class."""
+    return write.module_class if cell_name(write.file) else f"{_path_of(write)}:{write.line}"
 
 
 def _matches(write: Site, pattern: str) -> bool:
@@ -25,9 +25,13 @@ def _matches(write: Site, pattern: str) -> bool:
     if os.path.isabs(pattern):
         file, path = os.path.realpath(write.file), os.path.realpath(pattern)
         return fnmatchcase(file, path) or fnmatchcase(file, os.path.join(path, "*"))
+    if "**/" in pattern:  # it stands for any number of folders, or for none
+        return any(_matches(write, pattern.replace("**/", folders, 1)) for folders in ("*/", ""))
+    if pattern.strip("/") == "site-packages":
+        return installed_package(write.file) is not None
     names = [f"/{_path_of(write)}", module_name(write.file)]
     if not pattern.endswith(".py"):
-        names += [write.module, write.module_class]
+        names += [write.module, f"{module_name(write.file)}.{write.module_class}"]
     return pattern == _path_of(write) or any(
         fnmatchcase(f".{_dotted(name)}.", f"*.{_dotted(pattern)}.*") for name in names if name
     )

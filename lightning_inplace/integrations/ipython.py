@@ -19,16 +19,10 @@ REPORT_VARIABLE = "inplace_report"
 class _CellTracker(Tracker):
     _FRONT_END = FrontEnd("%%inplace --fix", "%%inplace --steps {0} would track it.", ignore_option="--ignore {0}")
 
-    @property
-    def awaits_backward(self) -> bool:
-        return self._loop.run.ledger.has_live_saves()
-
 
 @magics_class
 class InplaceMagics(Magics):
-    """A cell whose graph is still alive hands its tracker to the next `%%inplace` cell that has the same options."""
-
-    _unfinished: tuple[dict[str, Any], _CellTracker] | None = None
+    """The magics of this package."""
 
     @cell_magic
     def inplace(self, line: str, cell: str) -> object:
@@ -39,15 +33,13 @@ class InplaceMagics(Magics):
         MODEL is the variable whose modules give the layers their names. The options are those of the command.
         """
         shell: Any = self.shell
-        options = vars(_parser().parse_args(shlex.split(line)))
+        options = vars(_parser().parse_args(shlex.split(line, comments=True)))
         if (name := options["model"]) is not None:
             if name not in shell.user_ns:
                 raise UsageError(f"there is no variable {name!r}. Leave it out if this cell makes the model.")
             options["model"] = shell.user_ns[name]
-        unfinished, self._unfinished = self._unfinished, None
         try:
-            goes_on = unfinished is not None and unfinished[0] == options and unfinished[1].awaits_backward
-            tracker = unfinished[1] if unfinished and goes_on else _CellTracker(**options)
+            tracker = _CellTracker(**options)
         except (TypeError, ValueError) as error:
             raise UsageError(str(error)) from None
         statements, last = _compiled(shell, cell)
@@ -57,9 +49,8 @@ class InplaceMagics(Magics):
                 result = None if last is None else eval(last, shell.user_global_ns, shell.user_ns)
         finally:
             shell.user_ns[REPORT_VARIABLE] = tracker.report
-        self._unfinished = (options, tracker) if tracker.awaits_backward else None
         display(tracker.report)
-        return result
+        return None if cell.rstrip().endswith(";") else result
 
 
 def _parser() -> MagicArgumentParser:

@@ -1,6 +1,7 @@
 """`track`: the front end for any loop that is not a Lightning Trainer's."""
 
 import os
+from threading import get_ident
 from types import TracebackType
 from typing import Any
 
@@ -10,7 +11,8 @@ from lightning_inplace.errors import InplaceError, is_inplace_error, shortened
 from lightning_inplace.integrations.loop import Loop
 from lightning_inplace.options import Options, Patterns, patterns_of
 from lightning_inplace.report import Report
-from lightning_inplace.run.front_end import FrontEnd
+from lightning_inplace.run.front_end import FrontEnd, end_listeners
+from lightning_inplace.run.reporting import open_silent
 
 
 class Tracker:
@@ -39,7 +41,7 @@ class Tracker:
         self._loop = Loop(
             Options(steps=steps, watch=watch, ignore=patterns_of(ignore), **options), model, self._FRONT_END
         )
-        self._is_running = False
+        self._is_running, self._thread = False, 0
 
     @property
     def report(self) -> Report:
@@ -50,11 +52,11 @@ class Tracker:
         if self._is_running:
             raise RuntimeError("this tracker is already running")
         try:
-            self._is_running = True
+            self._is_running, self._thread = True, get_ident()
+            end_listeners.append(self._hear_of_inner_run)
             self._loop.open()
         except BaseException:  # Ctrl-C, after which `__exit__` would not be called
-            self._is_running = False
-            self._loop.run.abandon()
+            self._stop()
             raise
         return self
 
@@ -69,10 +71,20 @@ class Tracker:
             strict_error.__traceback__ = None
             raise
         finally:
-            self._is_running = False
-            self._loop.run.abandon()
+            self._stop()
         if error is not None and is_inplace_error(error):
             error.__traceback__ = shortened(error.__traceback__, error)
+
+    def _stop(self) -> None:
+        self._is_running = False
+        if self._hear_of_inner_run in end_listeners:
+            end_listeners.remove(self._hear_of_inner_run)
+        self._loop.run.abandon()
+
+    def _hear_of_inner_run(self, report: Report) -> None:
+        """A strict block answers for a guard or a tracker that runs inside it."""
+        if self._loop.run.options.strict and get_ident() == self._thread:
+            self._loop.run.findings.adopt(open_silent(report.conflicts))
 
 
 def track(

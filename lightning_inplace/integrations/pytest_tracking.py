@@ -7,7 +7,7 @@ from lightning_inplace.errors import InplaceError, InplaceWarning, shortened
 from lightning_inplace.integrations.plain import Tracker
 from lightning_inplace.options import Options, patterns_of
 from lightning_inplace.output.findings import Finding, fold
-from lightning_inplace.report import Conflict
+from lightning_inplace.report import Conflict, Report
 from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.run.life_cycle import Run
 from lightning_inplace.text import location, printable
@@ -20,13 +20,19 @@ class _TestTracker(Tracker):
         ignore_option="--inplace-ignore {0}",
     )
 
+    _has_inner_batches = False
+
     @property
     def run(self) -> Run:
         return self._loop.run
 
     @property
     def ran_backward(self) -> bool:
-        return self._loop.backward_passes > 0
+        return self._loop.backward_passes > 0 or self._has_inner_batches
+
+    def _hear_of_inner_run(self, report: Report) -> None:
+        """A test may expect an inner run's faults, so they count only by their warnings."""
+        self._has_inner_batches |= report is not self._loop.run.report and report.tracked_batches > 0
 
 
 class TrackedTest:
@@ -42,8 +48,10 @@ class TrackedTest:
         self.tracker = _TestTracker(None, **options)
         self._warned: list[Conflict] = []
         self._show_warning = warnings.showwarning
+        self.error_with_no_frames: BaseException | None = None
 
     def begin(self) -> None:
+        _exempt_from_blanket_filter()
         self._show_warning, warnings.showwarning = warnings.showwarning, self._note_warning
         self.tracker.__enter__()
 
@@ -59,7 +67,9 @@ class TrackedTest:
         else:
             if not isinstance(error, InplaceError):
                 return None
-        return error.with_traceback(shortened(error.__traceback__, error))
+        traceback = shortened(error.__traceback__, error)
+        self.error_with_no_frames = None if traceback else error
+        return error.with_traceback(traceback)
 
     def outline(self) -> dict[str, Any]:
         """What the summary needs, as plain data."""
@@ -71,6 +81,15 @@ class TrackedTest:
         if isinstance(message, InplaceWarning):
             self._warned += message.conflicts
         self._show_warning(message, *args, **kwargs)
+
+
+def _exempt_from_blanket_filter() -> None:
+    """To ignore every UserWarning is common, and is not meant to open the gate. pytest puts the filters back."""
+    filters: Any = warnings.filters
+    for index, (action, message, category, module, _) in enumerate(filters):
+        if action == "ignore" and category in (Warning, UserWarning) and not (message or module):
+            filters.insert(index, ("always", None, InplaceWarning, None, 0))
+            return
 
 
 def _line(finding: Finding) -> str:

@@ -34,7 +34,7 @@ _HEADINGS = {
 
 def styled(text: str, stream: TextIO) -> str:
     is_window = stream.isatty()
-    if not (is_window or os.environ.get("FORCE_COLOR")):
+    if not (is_window or _is_colour_forced()):
         return text
     from rich.console import Console
     from rich.text import Text
@@ -82,8 +82,12 @@ def warn(text: str, file: str, line: int, conflicts: Sequence[Conflict] = ()) ->
 
 def style_if_uncaught() -> None:
     """For an InplaceError on its way up. A program that shows errors in its own way keeps that way."""
-    if sys.excepthook is sys.__excepthook__ and (os.environ.get("FORCE_COLOR") or (sys.stderr and sys.stderr.isatty())):
+    if sys.excepthook is sys.__excepthook__ and (_is_colour_forced() or (sys.stderr and sys.stderr.isatty())):
         sys.excepthook = _show_uncaught
+
+
+def _is_colour_forced() -> bool:
+    return os.environ.get("FORCE_COLOR", "") not in ("", "0")
 
 
 def _show_uncaught(kind: type[BaseException], error: BaseException, entry: TracebackType | None) -> None:

@@ -1,6 +1,7 @@
 """Takes what tracking notices and what the repairer mends, and settles it into the report and the patches."""
 
 import weakref
+from copy import copy
 from dataclasses import dataclass
 
 from lightning_inplace.diagnosis.carriers import Cause
@@ -164,7 +165,8 @@ class Findings:
 
     def adopt(self, conflicts: list[Conflict]) -> None:
         """Takes in what a run inside this one has found, and has warned of already."""
-        self._reporting.record(distinct(conflicts))
+        known = {conflict.identity for conflict in self._reporting.report.conflicts}
+        self._reporting.record([copy(each) for each in distinct(conflicts) if each.identity not in known])
 
     def strict_error(self) -> InplaceError | None:
         """The error that a strict run must end with, if it has a silent fault that is still open."""

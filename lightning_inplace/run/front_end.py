@@ -9,6 +9,9 @@ from lightning_inplace.report import Report
 if TYPE_CHECKING:  # it imports TensorBoard, which a run with no files does not need
     from lightning_inplace.output.publisher import Publisher
 
+# Each is told of every run that ends in this process. That is how a gate hears of a guard or a tracker inside it.
+end_listeners: list[Callable[[Report], None]] = []
+
 
 @dataclass(frozen=True)
 class FrontEnd:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_inplace._torch.devices import is_capturing
 from lightning_inplace._torch.state import without_function_modes
+from lightning_inplace._torch.tensors import tensors_in
 from lightning_inplace.diagnosis.graph_hints import hints_from_traceback
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.errors import text_of
@@ -27,7 +28,7 @@ from lightning_inplace.report import Report, Status
 from lightning_inplace.run.diffs import Diffs
 from lightning_inplace.run.ending import Ending, is_raised_by_torch
 from lightning_inplace.run.findings import Findings
-from lightning_inplace.run.front_end import FrontEnd
+from lightning_inplace.run.front_end import FrontEnd, end_listeners
 from lightning_inplace.run.inquest import Inquest
 from lightning_inplace.run.instruments import Instruments, Records
 from lightning_inplace.run.measuring import Measuring
@@ -40,16 +41,16 @@ from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
 from lightning_inplace.tracking.observer import Intervention, Observer, Observers
 from lightning_inplace.tracking.places import Call
-from lightning_inplace.tracking.reach import BackwardPass, FailedPass
+from lightning_inplace.tracking.reach import BackwardPass, FailedPass, reaches_node_before
 from lightning_inplace.tracking.records import Fault
-from lightning_inplace.tracking.saving import SaveHooks
+from lightning_inplace.tracking.saving import OLDER_GRAPH, SaveHooks
 
 _MOST_EXTRA_STEPS = 100
 _NOT_MEASURED = "Compiled code runs untracked, so the layers inside it and what it saves are not measured."
 _NOT_CHECKED = "Compiled code ran untracked, so silent faults inside it were not looked for."
 _NOT_REPAIRED = "not repaired: this error came after the tracked steps, where no copy of a saved tensor is kept."
 _NOT_REPAIRABLE = "{} can patch this, but only in a tracked step, and this error came after them."
-_AFTER_END = "this backward pass ran outside the tracked code, so nothing else in it was checked or repaired."
+_AFTER_END = "this backward pass ran after the code that tracked its graph, so no other save was checked or repaired."
 _CAPTURED = "A step was captured into a CUDA graph, where values cannot be compared to find silent faults."
 
 
@@ -156,6 +157,7 @@ class Run:
 
     def open(self) -> None:
         self._reporting.report.has_ended, self._hooks.explain_after_end = False, None
+        self.ledger.open()
         self._join_ranks()
         routing.listen_to_optimizers(self._optimizer_stepped, self.gaps)
 
@@ -262,6 +264,13 @@ class Run:
 
         `is_empty` says that no batch is under way.
         """
+        try:
+            self._close(error, notes, is_empty)
+        finally:
+            for listener in list(end_listeners):
+                listener(self._reporting.report)
+
+    def _close(self, error: BaseException | None, notes: Sequence[str], is_empty: bool) -> None:
         is_success = error is None or (isinstance(error, SystemExit) and not error.code)
         if is_empty:
             self._measuring.discard()
@@ -319,6 +328,8 @@ class Run:
         with without_function_modes():
             if completed and self._records.is_from_watch and self.ledger.backward_place is not None:
                 self._records.journal.add_pass(self.ledger.backward_place, backward)
+            if completed and self.is_tracking and self.options.check_silent:
+                self._note_older_graph(backward)
             if completed:
                 self._settle(exchanges=self.is_tracking)
             elif self.is_tracking and not self.ranks.owes_news:  # the cause may be that another rank has failed
@@ -363,6 +374,15 @@ class Run:
         evidence = self._inquest.evidence([fault], torch_message, None)
         evidence.hints.append(_AFTER_END)
         return self.findings.explain(evidence, torch_message, "")
+
+    def _note_older_graph(self, backward: BackwardPass) -> None:
+        ledger = self.ledger
+        with self.gaps.guarding("read the graph"):
+            for root in tensors_in(backward.roots):
+                ledger.storage_of(root)
+            if ledger.has_met_older_graph and reaches_node_before(backward, ledger.node_at_open):
+                self.gaps.add(OLDER_GRAPH)
+            ledger.has_met_older_graph = False
 
     def _collect_lost_writes(self) -> None:
         for fault in self._records.lost_writes.take_faults():

@@ -83,8 +83,9 @@ class Reporting:
             terminal.warn(describe(finding.conflicts, self._offer) + "\n", site.file, site.line, finding.conflicts)
 
     def strict_error(self, conflicts: list[Conflict]) -> InplaceError:
-        way_out = self._front_end.ignore_option.format(pattern_for(conflicts[0].write))
-        note = f"the run is strict, so this is an error. If the write is meant, `{way_out}` lets it pass."
+        note = "the run is strict, so this is an error."
+        if pattern := pattern_for(conflicts[0].write):
+            note += f" If the write is meant, `{self._front_end.ignore_option.format(pattern)}` lets it pass."
         return InplaceError(error_text(conflicts, "", [note], 0, self._offer), conflicts)
 
     def complete(self) -> Report:

@@ -10,7 +10,7 @@ from linecache import getlines
 from pathlib import Path
 from types import CodeType
 
-from lightning_inplace.text import short_path
+from lightning_inplace.text import cell_name, short_path
 from lightning_inplace.tracking.positions import Span, layout_of, span_of
 
 NO_FILE = "the code is in a notebook, or has no source file"
@@ -43,6 +43,8 @@ class SourceFile:
 
     def check(self, running: CodeType) -> None:
         """Raises unless the file still compiles to this code."""
+        if cell_name(self.path):  # a cell is compiled statement by statement, and an edit makes it another cell
+            return
         if not (_is_among(running, self._codes) or _is_among(running, self._codes_under_pytest)):
             raise Unprovable(self._changed)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_inplace._torch.graph import node_number
 from lightning_inplace._torch.state import next_node_number
 from lightning_inplace._torch.tensors import (
     PLAIN_TYPES,
@@ -14,6 +15,7 @@ from lightning_inplace._torch.tensors import (
     has_history,
     is_dense,
     is_parameter,
+    node_of,
     raw_storage,
     shape_of,
     tensors_in,
@@ -24,6 +26,7 @@ from lightning_inplace.tracking.places import CallSite, Place
 from lightning_inplace.tracking.records import LiveSaves, Owner, Save, Storage, Write
 
 _LEAST_STORAGES_TO_PRUNE = 256
+_MOST_NODES_ASKED_THEIR_AGE = 100  # a long chain of nodes that Python has touched crashes on release
 
 
 class _Step(NamedTuple):
@@ -47,12 +50,19 @@ class Ledger:
         self.update_start = 0  # the same for the current update, which may take several batches
         self.backward_place: Place | None = None  # the latest outermost backward pass
         self.quiet_since = 0  # where the running module call began, if its operations get no records
+        self.serial_at_open = self.node_at_open = self._nodes_to_ask = 0
+        self.has_met_older_graph = False  # a tensor has turned up whose history is from before tracking began
         self._keeps_every_write = keeps_every_write
         self._optimizer_steps: dict[int, tuple[weakref.ref[Optimizer], int, dict[object, _Step]]] = {}
         # Keyed by the id of torch's storage. An entry outlives that storage until its id is reused or it is pruned.
         self._storages: dict[int, Storage] = {}
         self._most_storages = _LEAST_STORAGES_TO_PRUNE
         self._batch_addresses: list[range] = []
+
+    def open(self) -> None:
+        """Tracking begins, or begins again after code that was not seen."""
+        self.serial_at_open, self.node_at_open = self.serial, next_node_number()
+        self._nodes_to_ask = _MOST_NODES_ASKED_THEIR_AGE
 
     def next_serial(self) -> int:
         self.serial = serial = self.serial + 1
@@ -83,6 +93,9 @@ class Ledger:
                 storage.owner = Owner.PARAMETER
             elif self.quiet_since and not tensor.requires_grad:
                 storage.born = self.quiet_since
+            elif self._nodes_to_ask > 0 and has_history(tensor) and (node := node_of(tensor)) is not None:
+                self._nodes_to_ask -= 1
+                self.has_met_older_graph |= node_number(node) < self.node_at_open
             if len(self._storages) > self._most_storages:
                 self._prune()
         return storage

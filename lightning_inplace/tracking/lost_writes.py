@@ -3,6 +3,7 @@
 import dis
 import sys
 import weakref
+from collections import deque
 from functools import partial
 from operator import attrgetter
 from types import CodeType
@@ -15,6 +16,7 @@ from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.records import Fault, Storage, Write
 
 _LONGEST_CALL = 16  # bytes from a call instruction, over its caches, to the next one
+_COPY_THEIR_DATA = ("tensor", "as_tensor", "asarray")
 _instruction_of = attrgetter("f_code", "f_lasti")
 
 
@@ -25,11 +27,14 @@ class LostWrites(Observer):
         self._watch: object = None
         self._deaths: list[tuple[Write, tuple[CodeType, int]]] = []
         self._faults: list[Fault] = []
+        self._factory_calls: deque[int] = deque(maxlen=8)  # the serial numbers of the latest
 
     def wrote(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> None:
         self._judge_deaths()
         untyped = storage()
         if not (storage.born and operation.targets) or write.by_out or write.shape_only:
+            return
+        if storage.born in self._factory_calls:  # `torch.empty(3).uniform_()` has no original that it was meant for
             return
         if write.place.in_stock_module:  # a network that is called for its side effects may end in such a layer
             return
@@ -43,6 +48,8 @@ class LostWrites(Observer):
 
     def starting(self, operation: Operation) -> None:
         self._watch = None
+        if not (operation.tensors or operation.op.name in _COPY_THEIR_DATA):
+            self._factory_calls.append(operation.serial)
 
     def take_faults(self) -> list[Fault]:
         self._judge_deaths()

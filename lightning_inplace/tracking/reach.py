@@ -1,6 +1,6 @@
 """Walks the graph: which saves a backward pass would read, and which weights a node leads back to.
 
-The graph is walked only once a saved tensor is known to be stale.
+The graph is walked only once a saved tensor is known to be stale, or a graph to be older than tracking.
 """
 
 from bisect import bisect_left
@@ -118,6 +118,10 @@ def executed_nodes(backward: BackwardPass) -> set[Any]:
         needed.update(fresh)
         pending += fresh
     return needed
+
+
+def reaches_node_before(backward: BackwardPass, number: int) -> bool:
+    return any(node_number(node) < number for node in executed_nodes(backward))
 
 
 def _saves_of(node: Any) -> Iterator[Save]:

@@ -27,6 +27,7 @@ _DETACHED = (
     "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_(). This is not supported, "
     "please use out-of-place `.detach()` instead"
 )
+OLDER_GRAPH = "Backward ran through a graph from before the tracked code, where silent faults were not looked for."
 
 
 class PackedByUser(NamedTuple):
@@ -154,6 +155,8 @@ class SaveHooks:
             self._recomputed[key] = weakref.ref(packed, partial(self._recomputed.pop, key)), save
 
     def _note_read(self, save: Save) -> None:
+        if save.serial <= self._ledger.serial_at_open and self._check_silent:
+            self._gaps.add(OLDER_GRAPH)
         save.first_read = save.first_read or self._ledger.serial
         save.place.read_by = self._ledger.backward_place
         if unpacked := self._observers.unpacked:
@@ -171,7 +174,7 @@ class SaveHooks:
         return backup
 
     def _error_for(self, save: Save, describe: Callable[[], Fault]) -> Exception:
-        if self.explain_after_end is not None and _running_pass() is None:
+        if self.explain_after_end is not None:
             with self._gaps.guarding("diagnose a fault"):
                 return self.explain_after_end(describe(), _failed_check(save))
         return RuntimeError(_failed_check(save))

@@ -92,3 +92,23 @@ def test_a_write_in_an_untracked_cell_still_raises(cell):
 def test_a_bad_argument_is_named(cell, line, named):
     result, _ = cell(f"%%inplace {line}\nran = True")
     assert named in str(result.error_in_exec) and "ran" not in cell.names
+
+
+def test_each_cell_has_its_own_steps_and_verdict(cell):
+    loop = """%%inplace --steps 1  # a comment
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(3):
+    hidden = model(torch.randn(2, 4)).tanh()
+    {}
+    hidden.sum().backward()
+    optimizer.step()
+kept = model(torch.randn(2, 4)).exp()
+kept;"""
+    for line, status in (("pass", "ok"), ("hidden.data.round_()", "warned"), ("pass", "ok")):
+        assert cell(loop.format(line))[0].result is None
+        assert cell.names["inplace_report"].status == status
+
+
+def test_a_cells_own_lines_get_their_edit(cell):
+    error = cell(f"%%inplace\n{FORWARD}{BACKWARD}")[0].error_in_exec
+    assert "`hidden = hidden + 1`" in str(error)

@@ -198,6 +198,63 @@ def test_expected_warning():
     )
 
 
+def test_ignoring_every_user_warning_does_not_open_the_gate(suite):
+    tests = """
+def test_own_tracker():
+    with track():
+        silent()
+
+@pytest.mark.filterwarnings("ignore::lightning_inplace.InplaceWarning")
+def test_known():
+    with track():
+        silent()
+"""
+    result = suite(tests, "--inplace", "-rf", "-W", "ignore::UserWarning")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["2 tests tracked, 2 with a backward pass, 1 with a fault", "FAILED*test_own_tracker*"])
+
+
+def test_a_fault_found_as_the_test_ends_shows_none_of_pytests_frames(suite):
+    result = suite("def test_lost():\n    x = torch.ones(3)\n    x[x > 0].zero_()", "--inplace")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*written  test_model.py:16*"])
+    result.stdout.no_fnmatch_line("*CallInfo*")
+    result.stdout.no_fnmatch_line("*pluggy/*")
+
+
+def test_a_projects_own_flag_and_marker_of_the_same_name_stay_its_own(pytester, suite):
+    pytester.makeini("[pytest]\nmarkers = inplace: tests of in-place operations")
+    pytester.makeconftest("def pytest_addoption(parser): parser.addoption('--inplace', action='store_true')")
+    tests = """
+@pytest.mark.inplace("add")
+def test_own(request):
+    silent()
+    assert request.config.option.inplace
+"""
+    suite(tests, "--inplace").assert_outcomes(passed=1)
+
+
+def test_tracking_can_be_switched_off_over_a_marker_or_the_fixture(suite):
+    tests = """
+@pytest.mark.inplace
+def test_marked(): silent()
+
+@pytest.mark.inplace(enabled=False)
+def test_with_fixture(inplace): silent()
+"""
+    suite(tests, "--no-inplace").assert_outcomes(passed=2)
+
+
+def test_a_graph_from_a_fixture_is_said_to_be_unchecked(suite):
+    tests = """
+@pytest.fixture
+def hidden(): return nn.Linear(4, 4)(torch.randn(2, 4)).tanh()
+
+def test_backward(hidden): hidden.sum().backward()
+"""
+    suite(tests, "--inplace").stdout.fnmatch_lines(["not checked: Backward ran through a graph from before*"])
+
+
 @pytest.mark.slow
 def test_xdist_in_a_real_process(pytester):
     pytester.makepyfile(test_model=HEADER + THREE)

@@ -38,6 +38,7 @@ LOOPS = {
     "plain": "step()",
     "catching": "try:\n    step()\nexcept RuntimeError:\n    pass",
     "with its own tracker": "with track(model):\n    step()",
+    "catching its tracker's error": "try:\n    with track(model):\n        step()\nexcept RuntimeError:\n    pass",
 }
 
 
@@ -206,3 +207,34 @@ for _ in range(5):
     Path("train.py").write_text(SCRIPT + loop)
     assert "quantize.py:6" in torchrun("-m", "lightning_inplace", "--strict", "train.py", succeeds=False)
     assert Report.load("inplace").status == "failed"
+
+
+@pytest.mark.parametrize("pattern", ["blocks.{0,1,2}", "blocks.{0..2}", "other,blocks.{0,1,...,2}"])
+def test_a_folded_name_covers_its_modules_and_no_other(quantizer, pattern):
+    blocks, head = nn.Sequential(*(quantizer() for _ in range(3))), nn.Sequential(nn.Linear(4, 4), quantizer())
+    model = nn.ModuleDict({"blocks": blocks, "head": head})
+    with track(model, strict=True, ignore=pattern) as tracker:
+        blocks(torch.randn(2, 4, requires_grad=True)).sum().backward()
+    assert tracker.report.conflicts and tracker.report.status == "ok"
+    with pytest.raises(InplaceError), track(model, strict=True, ignore=pattern):
+        head(torch.randn(2, 4)).sum().backward()
+
+
+@pytest.mark.parametrize("pattern", ["vendored.quantize.Quantizer", "third_party/**/*.py", "vendored/**/quantize.py"])
+def test_other_ordinary_spellings_match(quantizer, pattern):
+    model = nn.Sequential(nn.Linear(4, 4), quantizer())
+    with track(model, strict=True, ignore=pattern) as tracker:
+        model(torch.randn(2, 4)).sum().backward()
+    assert [each.ignored for each in tracker.report.conflicts] == [True]
+
+
+def test_a_strict_block_answers_for_a_tracker_inside_it(quantizer):
+    outer, inner = track(strict=True), track()
+    with pytest.raises(InplaceError, match=r"quantize\.py:6"), outer, pytest.warns(InplaceWarning), inner:
+        quantizer()(torch.randn(2, 4, requires_grad=True)).sum().backward()
+    assert inner.report.status == "warned"
+
+
+def test_strict_with_no_tracked_step_is_refused():
+    with pytest.raises(ValueError, match="strict needs steps"):
+        track(strict=True, steps=0)

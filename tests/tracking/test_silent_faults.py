@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from lightning_inplace import InplaceGuard, InplaceWarning
+from lightning_inplace import InplaceGuard, InplaceWarning, track
 
 
 def lost_on_a_list(self, x, y):
@@ -243,3 +243,10 @@ def test_no_false_alarm_on_a_library_model(name):
     assert_same(fit(build, guard, data=[inputs_for(name)] * 3), fit(build, data=[inputs_for(name)] * 3))
     assert guard.report.conflicts == []
     assert sum(isinstance(module, nn.Linear) for module in build().modules()) < len(guard.report.layers)
+
+
+def test_a_write_to_a_new_tensor_that_copies_nothing_is_not_lost():
+    with track() as tracker:
+        torch.empty(3).uniform_()
+        nn.init.kaiming_uniform_(torch.empty(3, 3))
+    assert tracker.report.conflicts == []

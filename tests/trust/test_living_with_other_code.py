@@ -216,7 +216,7 @@ class Greedy(nn.Module):
         hidden = x.exp()
         self.activation = weakref.ref(hidden.untyped_storage())
         hidden.sin().mul_(2)
-        raise torch.OutOfMemoryError("tried to allocate too much")
+        raise torch.cuda.OutOfMemoryError("tried to allocate too much")
 
 
 @pytest.fixture
@@ -229,7 +229,7 @@ def no_collector():
 def is_freed_after_failing(module, code):
     try:
         code()
-    except torch.OutOfMemoryError:
+    except torch.cuda.OutOfMemoryError:
         assert module.activation() is not None
     return module.activation() is None
 

@@ -328,3 +328,32 @@ def test_a_saved_input_that_is_detached_in_place_fails_as_it_does_untracked():
         step()
     with pytest.raises(RuntimeError, match="detached in-place"), track():
         step()
+
+
+@pytest.mark.parametrize("loss_is_older", [False, True])
+def test_a_graph_from_before_the_block_is_not_called_checked(loss_is_older):
+    hidden = nn.Linear(4, 4)(torch.randn(2, 4)).tanh()
+    loss = hidden.sum()
+    with track() as tracker:
+        hidden.data.round_()
+        (loss if loss_is_older else hidden.sum()).backward()
+    assert ["from before the tracked code" in gap for gap in tracker.report.unchecked] == [True]
+
+
+def test_code_between_two_blocks_is_not_called_checked():
+    with track() as tracker:
+        hidden = nn.Linear(4, 4)(torch.randn(2, 4)).tanh()
+    hidden.data.round_()
+    with tracker:
+        hidden.sum().backward()
+    assert ["from before the tracked code" in gap for gap in tracker.report.unchecked] == [True]
+
+
+def test_an_older_graph_that_backward_never_reaches_is_no_gap():
+    model, inputs = nn.Linear(4, 4), torch.randn(2, 4)
+    expected = model(inputs).tanh()
+    with track(model) as tracker:
+        hidden = model(inputs).tanh()
+        assert torch.equal(hidden, expected)
+        hidden.sum().backward()
+    assert tracker.report.unchecked == []

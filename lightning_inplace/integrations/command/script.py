@@ -11,10 +11,13 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from lightning_inplace.errors import fault_behind
+from lightning_inplace.errors import InplaceError, fault_behind
 from lightning_inplace.integrations.command.import_hook import after_import
 from lightning_inplace.options import Options
-from lightning_inplace.run.front_end import FrontEnd
+from lightning_inplace.output.message import describe
+from lightning_inplace.output.notices import say
+from lightning_inplace.report import Conflict, Report
+from lightning_inplace.run.front_end import FrontEnd, end_listeners
 
 if TYPE_CHECKING:
     from lightning_inplace.integrations.command.own_trackers import OwnTrackers, ScriptsLoop
@@ -34,11 +37,13 @@ class TrackedScript:
         self._loop: ScriptsLoop | None = None
         self._trackers: OwnTrackers | None = None
         self._has_trainer = self._has_workers = False
+        self._silent: list[Conflict] = []
 
     def __enter__(self) -> None:
         # The first Trainer loads the guard, through Lightning's entry point.
         after_import([_GUARD], self._yield_to_guard)
         after_import(_BRING_TORCH_IN, self._start)
+        end_listeners.append(self._note_silent_faults)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -46,11 +51,22 @@ class TrackedScript:
         if os.getpid() != self._process:  # a forked child comes this way too
             return
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
-        has_report = self._stop(None if ended_well else error)
+        try:
+            has_report = self._stop(None if ended_well else error)
+        except InplaceError as strict_error:  # it is no consequence of the script's own exit
+            raise strict_error.with_traceback(None) from None
         if self._trackers is not None and self._trackers.were_used:
             self._trackers.close(None if ended_well else error)
         elif ended_well and not (has_report or self._has_trainer or self._has_workers):
             print("lightning-inplace: no step was tracked, and none failed", file=sys.stderr)
+        if ended_well and self._options.strict and self._silent:
+            say(f"the run is strict, and the script went on past a silent fault\n\n{describe(self._silent)}")
+            raise SystemExit(1)
+        if ended_well and self._options.strict and self._has_trainer:
+            say("once a script has a Trainer, only its training steps and `track` blocks are checked")
+
+    def _note_silent_faults(self, report: Report) -> None:
+        self._silent = self._silent or [each for each in report.conflicts if each.silent and each.is_open]
 
     def _start(self) -> None:
         import torch.multiprocessing  # noqa: F401

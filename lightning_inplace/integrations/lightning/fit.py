@@ -38,6 +38,7 @@ class GuardedFit:
         patches: dict[str, Any] | None,
         is_wanted: Callable[[], bool],
         on_publish: Callable[[Report], None],
+        ignore_option: str,
     ) -> None:
         self._trainer, self.model, self._is_wanted = trainer, trainer.lightning_module, is_wanted
         self._on_publish, self._loggers = on_publish, Loggers(trainer)
@@ -50,6 +51,7 @@ class GuardedFit:
             switches_flags=True,
             replays=True,
             on_publish=self._published,
+            ignore_option=ignore_option,
         )
         self.run = Run(options, self.model, front_end)
         self._generators = keeping.generators_of(self.model)  # a search before every step would be slow

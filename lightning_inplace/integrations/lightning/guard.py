@@ -41,6 +41,8 @@ class InplaceGuard(Callback):
         >>> print(guard.report)
     """
 
+    _IGNORE_OPTION = 'ignore="{0}"'
+
     # For a guard that an earlier release has pickled.
     watch: bool = False
     every: int | None = None
@@ -94,7 +96,12 @@ class InplaceGuard(Callback):
             self._patches = None
         options = environment.with_gate(self._options())
         self._fit = GuardedFit(
-            options, trainer, self._patches, lambda: self in vars(trainer)["callbacks"], self._hand_over
+            options,
+            trainer,
+            self._patches,
+            lambda: self in vars(trainer)["callbacks"],
+            self._hand_over,
+            self._IGNORE_OPTION,
         )
         self._report = self._fit.run.report
 
@@ -151,6 +158,8 @@ class InplaceGuard(Callback):
 
 class EnvironmentGuard(InplaceGuard):
     """The guard that LIGHTNING_INPLACE adds. Lightning appends it to the user's own list, where it may stay."""
+
+    _IGNORE_OPTION = f"{environment.IGNORE}={{0}}"
 
     @property
     def state_key(self) -> str:

@@ -31,6 +31,7 @@ class Loggers:
         peak = {"inplace/peak_memory_bytes": report.memory.peak_bytes} if report.memory else {}
         counts = _counts_of(report) if has_fault else {}
         facts: dict[str, str | int] = {"inplace/status": report.status, **peak}
+        facts |= {"inplace/tracked_batches": report.tracked_batches, "inplace/unchecked": len(report.unchecked)}
         # An upload can be slow, or wait for a store that is out of reach, so a healthy run makes none.
         files = _files_of(report, diff) if has_fault else {}
         new_files = {name: content for name, content in files.items() if content != self._files.get(name)}

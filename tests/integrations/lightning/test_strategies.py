@@ -7,6 +7,7 @@ import processes
 import pytest
 import ranks_job
 import torch
+from support import needs_fsdp2
 
 from lightning_inplace import Report
 
@@ -27,7 +28,7 @@ def assert_repaired(name, model, output):
     assert [(each.ranks, each.repaired) for each in report.conflicts] == [(list(model.get("ranks", (0, 1))), True)]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=needs_fsdp2)])
 def test_every_rank_ends_like_its_twin(strategy):
     output = run("repairs", strategy, succeeds=True)
     for name, (model, _) in ranks_job.REPAIRS.items():
@@ -50,7 +51,7 @@ def test_faults_inside_compiled_code_and_under_unusual_strategies_are_repaired()
     ("job", "strategy", "ranks", "words"),
     [
         ("one", "ddp", [1], "batch 1, rank 1)"),
-        ("one", "fsdp2", [1], "batch 1, rank 1)"),
+        pytest.param("one", "fsdp2", [1], "batch 1, rank 1)", marks=needs_fsdp2),
         ("both", "ddp", [0, 1], "batch 1, ranks 0, 1)"),
         ("stuck", "ddp", [1], "a view that autograd protects"),
         ("stuck-fix", "ddp", [1], "batch 1, rank 1)"),
@@ -64,7 +65,9 @@ def test_the_job_ends_with_one_diagnosis(job, strategy, ranks, words):
     assert [conflict.ranks for conflict in Report.load(path).conflicts] == [ranks]
 
 
-@pytest.mark.parametrize(("job", "strategy"), [("late-gather", "ddp"), ("late", "fsdp2")])
+@pytest.mark.parametrize(
+    ("job", "strategy"), [("late-gather", "ddp"), pytest.param("late", "fsdp2", marks=needs_fsdp2)]
+)
 def test_a_late_step_that_needs_other_ranks_is_not_replayed(job, strategy):
     output = run(job, strategy, succeeds=False)
     assert "modified by an inplace operation" in output
