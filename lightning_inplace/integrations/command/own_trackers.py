@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _Item = TypeVar("_Item")
 _WORST_LAST = [Status.OK.value, Status.REPAIRED.value, Status.WARNED.value, Status.FAILED.value]
 _SEVERAL = "The script made several trackers. This report has the faults of all, and each layer's latest figures."
+_PARTIAL_DIFF = "The diff has only the last tracker's edits. Apply it and run again for the others."
 
 
 class OwnTrackers:
@@ -152,6 +153,8 @@ def _news_in(report: Report) -> tuple[str, int]:
 def _joined(earlier: Report, later: Report, new_batches: int) -> Report:
     later = copy.deepcopy(later)  # the tracker goes on changing its own
     worst = max(later, earlier, key=lambda report: report.memory.peak_bytes if report.memory else -1)
+    if later.diff and _edits_in(earlier.diff) - _edits_in(later.diff):
+        later.notes.append(_PARTIAL_DIFF)
     return dataclasses.replace(
         later,
         conflicts=_union(earlier.conflicts, later.conflicts, lambda each: (each.identity, each.repaired)),
@@ -171,6 +174,10 @@ def _joined(earlier: Report, later: Report, new_batches: int) -> Report:
         savings=worst.savings,
         has_ended=False,
     )
+
+
+def _edits_in(diff: str) -> set[str]:
+    return {line for line in diff.split("\n") if line.startswith("-")}
 
 
 def _union(earlier: list[_Item], later: list[_Item], key: Callable[[_Item], Hashable]) -> list[_Item]:

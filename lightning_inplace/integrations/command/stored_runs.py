@@ -55,10 +55,12 @@ def _load(path: str) -> Report:
         nearby = sorted(
             found for depth in ("*", "*/inplace") for found in filesystem.glob(f"{location}/{depth}/{REPORT}")
         )
+        has_events = bool(filesystem.glob(f"{location}/*tfevents*"))
     except (ImportError, OSError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
     example = path.rstrip("/") + nearby[-1].removeprefix(location).removesuffix(f"/{REPORT}") if nearby else ""
-    raise ValueError(f"{path!r} holds no {REPORT}" + (f". Name one run, such as {example}" if example else ""))
+    elsewhere = ". If the run was given a dirpath, name that folder" if has_events else ""
+    raise ValueError(f"{path!r} holds no {REPORT}" + (f". Name one run, such as {example}" if example else elsewhere))
 
 
 def _shown(runs: list[tuple[str, Report]]) -> str:

@@ -64,6 +64,15 @@ def test_a_block_for_each_step_makes_one_run_that_keeps_its_fault_and_its_error(
     assert [conflict.kind for conflict in report.conflicts] == ["lost_write"]
 
 
+@pytest.mark.parametrize("second", ["double", "triple"])
+def test_a_diff_that_lacks_an_earlier_trackers_edit_says_so(second):
+    step = "def {}():\n    gate = model(torch.ones(2, 4))\n    gate *= {}\n    gate.sum().backward()\n"
+    loop = f"for step in double, {second}:\n    with track(model, fix=True):\n        step()\n"
+    status, printed, reports = run(step.format("double", 2) + step.format("triple", 3) + loop)
+    assert status == 0, printed
+    assert any("only the last tracker's edits" in note for note in reports["inplace"].notes) == (second == "triple")
+
+
 def test_a_tracker_with_a_folder_of_its_own_leaves_no_empty_run_beside_it():
     _, _, reports = run("with track(model, dirpath='own'):\n    train()\n")
     assert {folder: report.tracked_batches for folder, report in reports.items()} == {"own": 12}
