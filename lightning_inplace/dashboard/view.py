@@ -23,6 +23,8 @@ def run_view(report: Report) -> View:
         state = "out of memory"
     elif is_unfinished(report):
         state = "not finished" if report.status == Status.OK else f"{state}, not finished"
+    if ignored := sum(conflict.ignored for conflict in report.conflicts):
+        state += f", {ignored:,} ignored"
     return {
         "state": state + (", with gaps" if report.unchecked and report.status != Status.FAILED else ""),
         "tone": _tone(report),
@@ -47,7 +49,7 @@ def comparison_view(before: Report, after: Report) -> View:
 def report_view(report: Report, diff: bytes = b"") -> View:
     """`diff` is the bytes of `fix.diff`."""
     hunks = split_diff(report.diff)
-    findings = fold(report.conflicts)
+    findings = sorted(fold(report.conflicts), key=lambda finding: finding.first.ignored)
     return {
         **run_view(report),
         "is_unfinished": is_unfinished(report),
@@ -92,8 +94,10 @@ def _tone(report: Report) -> str:
     """The verdict's colour. It is good only if the run is over, something was checked, and nothing is amiss."""
     if report.status == Status.FAILED or report.error:
         return "bad"
-    if report.status == Status.WARNED or report.unchecked or not all(each.repaired for each in report.conflicts):
+    if report.status == Status.WARNED or report.unchecked or any(each.is_open for each in report.conflicts):
         return "warning"
+    if any(each.ignored for each in report.conflicts):
+        return "plain"
     has_evidence = (report.tracked_batches or report.conflicts) and not is_unfinished(report)
     return "good" if has_evidence and report.status in (Status.OK, Status.REPAIRED) else "plain"
 
@@ -174,11 +178,12 @@ def _writes_not_shown(finding: Finding) -> list[Site]:
 
 def _layers(report: Report) -> list[View]:
     # Where a carrier is named, the training code is at fault, and no layer is.
-    layer_faults = [conflict for conflict in report.conflicts if not conflict.carrier]
+    layer_faults = [conflict for conflict in report.conflicts if not (conflict.carrier or conflict.ignored)]
     marked = {
         "writes": {conflict.write.module for conflict in layer_faults if conflict.write_seen},
         "saves": {conflict.save.module for conflict in layer_faults if conflict.save},
         "patched": {patch.site.module for patch in report.patches},
+        "ignored": {conflict.write.module for conflict in report.conflicts if conflict.ignored and conflict.write_seen},
     }
     return [
         vars(layer) | {"marks": [mark for mark, names in marked.items() if layer.name in names]}

@@ -6,7 +6,7 @@ from pathlib import PureWindowsPath
 from lightning_inplace._python import StrEnum
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.tables import outcome
-from lightning_inplace.report import Layer, Report, Site, Status
+from lightning_inplace.report import Conflict, Layer, Report, Site, Status
 from lightning_inplace.text import plural
 
 # What lasts comes first, so that a stack of them has a level base.
@@ -77,13 +77,23 @@ class Comparison:
     layers: list[LayerChange]
 
 
+@dataclass
+class _Fair:
+    """Which figures both runs measured well enough for a difference to mean something."""
+
+    times: bool
+    kept: bool
+    peak: bool  # the worst batch goes with it: a run that was cut short may not have met its own
+
+
 def compare(before: Report, after: Report) -> Comparison:
-    is_warm = not (cold_times(before) or cold_times(after))
+    fair = _Fair(
+        times=not (cold_times(before) or cold_times(after)),
+        kept=not (_forward_is_partial(before) or _forward_is_partial(after)),
+        peak=not (_is_cut_short(before) or _is_cut_short(after)),
+    )
     return Comparison(
-        _warnings(before, after),
-        _findings(before, after),
-        _totals(before, after, is_warm),
-        _layers(before, after, is_warm),
+        _warnings(before, after), _findings(before, after), _totals(before, after, fair), _layers(before, after, fair)
     )
 
 
@@ -114,6 +124,8 @@ def _warnings(before: Report, after: Report) -> list[str]:
     for side, report in (("before", before), ("after", after)):
         if source := cold_times(report):
             warnings.append(f"The times {side} come from {source}, which pays for warming up. They are not compared.")
+        if _forward_is_partial(report):
+            warnings.append(f"The run {side} ended in its first forward pass. What it kept is not compared.")
         if report.memory is None:
             warnings.append(f"The peak was not measured in the run {side}.")
         elif report.memory.ran_out:
@@ -134,29 +146,39 @@ def _is_cut_short(report: Report) -> bool:
     return ran_out or (report.status == Status.FAILED and report.tracked_batches <= 1)
 
 
+def _forward_is_partial(report: Report) -> bool:
+    """The layers' figures are those of a single batch, which never came to backward."""
+    if report.status != Status.FAILED or report.tracked_batches > 1 or not (report.layers or report.whole_step):
+        return False
+    stopped_backward = any(each.save and not each.silent for each in report.conflicts)
+    left_forward = report.memory is not None and report.memory.phase in ("backward", "optimizer")
+    return not (stopped_backward or left_forward or (report.whole_step and report.whole_step.backward_ms))
+
+
 def _findings(before: Report, after: Report) -> list[tuple[Fate, Finding]]:
     unmatched = [(finding, _causes(finding)) for finding in fold(before.conflicts)]
     fates = []
     for finding in fold(after.conflicts):
-        causes, is_repaired = _causes(finding), finding.first.repaired
+        causes = _causes(finding)
         twins = [pair for pair in unmatched if pair[1] & causes]
-        if finding.first.ignored:
-            unmatched = [pair for pair in unmatched if pair not in twins[:1]]
-            fates.append((Fate.IGNORED, finding))
-            continue
-        if not twins:
-            fates.append((Fate.NEW_REPAIRED if is_repaired else Fate.NEW, finding))
-            continue
-        twin = max(twins, key=lambda pair: pair[0].write_modules == finding.write_modules)
-        unmatched.remove(twin)
-        if twin[0].first.repaired:
-            fates.append((Fate.STILL_REPAIRED if is_repaired else Fate.OPEN_AGAIN, finding))
-        else:
-            fates.append((Fate.REPAIRED if is_repaired else Fate.STILL_OPEN, finding))
+        twin = max(twins, key=lambda pair: pair[0].write_modules == finding.write_modules, default=None)
+        if twin:
+            unmatched.remove(twin)
+        fates.append((_fate(twin[0].first if twin else None, finding.first), finding))
     may_have_missed = after.status == Status.FAILED or after.unchecked or is_unfinished(after)
     absent = Fate.NOT_SEEN if may_have_missed or not after.tracked_batches else Fate.GONE
     fates += [(absent, finding) for finding, _ in unmatched]
     return sorted(fates, key=lambda pair: list(Fate).index(pair[0]))
+
+
+def _fate(before: Conflict | None, after: Conflict) -> Fate:
+    if after.ignored and not after.repaired:
+        return Fate.IGNORED
+    if before is None:
+        return Fate.NEW_REPAIRED if after.repaired else Fate.NEW
+    if after.repaired:
+        return Fate.STILL_REPAIRED if before.repaired else Fate.REPAIRED
+    return Fate.STILL_OPEN if before.is_open else Fate.OPEN_AGAIN
 
 
 def _causes(finding: Finding) -> set[tuple[object, ...]]:
@@ -171,22 +193,21 @@ def _code_at(site: Site | None) -> tuple[object, ...] | None:
     return PureWindowsPath(site.file).name, text or site.line, site.op, site.module_class
 
 
-def _totals(before: Report, after: Report, is_warm: bool) -> list[Total]:
-    is_whole = not (_is_cut_short(before) or _is_cut_short(after))
+def _totals(before: Report, after: Report, fair: _Fair) -> list[Total]:
     steps = before.whole_step, after.whole_step
     totals = [
-        Total("peak memory", _change(before.memory, after.memory, "peak_bytes", is_whole)),
-        *(Total(PARTS[part], _change(before.memory, after.memory, part, is_whole), is_part=True) for part in PARTS),
-        Total("kept for backward", _change(*steps, "saved_bytes")),
-        Total("kept in the worst batch", _change(*steps, "worst_saved_bytes")),
-        Total("forward", _change(*steps, "forward_ms", is_warm), is_time=True),
-        Total("backward", _change(*steps, "backward_ms", is_warm), is_time=True),
+        Total("peak memory", _change(before.memory, after.memory, "peak_bytes", fair.peak)),
+        *(Total(PARTS[part], _change(before.memory, after.memory, part, fair.peak), is_part=True) for part in PARTS),
+        Total("kept for backward", _change(*steps, "saved_bytes", fair.kept)),
+        Total("kept in the worst batch", _change(*steps, "worst_saved_bytes", fair.peak)),
+        Total("forward", _change(*steps, "forward_ms", fair.times), is_time=True),
+        Total("backward", _change(*steps, "backward_ms", fair.times), is_time=True),
     ]
     return [total for total in totals if total.change.before is not None or total.change.after is not None]
 
 
-def _layers(before: Report, after: Report, is_warm: bool) -> list[LayerChange]:
-    old, new = ({layer.name: layer for layer in report.layers} for report in (before, after))
+def _layers(before: Report, after: Report, fair: _Fair) -> list[LayerChange]:
+    old, new = _by_name(before.layers, after.layers), _by_name(after.layers, before.layers)
 
     def weight(name: str) -> tuple[float, ...]:
         first, second = old.get(name, Layer(name)), new.get(name, Layer(name))
@@ -195,24 +216,33 @@ def _layers(before: Report, after: Report, is_warm: bool) -> list[LayerChange]:
             abs(second.own_saved_bytes - first.own_saved_bytes),
             abs(second.saved_bytes - first.saved_bytes),
             abs((second.worst_saved_bytes or 0) - (first.worst_saved_bytes or 0)),
-            abs(own_ms) if is_warm else 0,
+            abs(own_ms) if fair.times else 0,
         )
 
     return [
         LayerChange(
             name,
             (new.get(name) or old[name]).module_class,
-            "after" if name not in old else "before" if name not in new else "",
-            _change(old.get(name), new.get(name), "saved_bytes"),
-            _change(old.get(name), new.get(name), "worst_saved_bytes"),
-            _change(old.get(name), new.get(name), "forward_ms", is_warm),
-            _change(old.get(name), new.get(name), "backward_ms", is_warm),
+            ("after" if name not in old else "before" if name not in new else "") if fair.kept else "",
+            _change(old.get(name), new.get(name), "saved_bytes", fair.kept),
+            _change(old.get(name), new.get(name), "worst_saved_bytes", fair.peak),
+            _change(old.get(name), new.get(name), "forward_ms", fair.times),
+            _change(old.get(name), new.get(name), "backward_ms", fair.times),
         )
         for name in sorted(new | old, key=weight, reverse=True)
     ]
 
 
-def _change(before: object, after: object, figure: str, is_fair: bool = True) -> Change:
+def _by_name(layers: list[Layer], others: list[Layer]) -> dict[str, Layer]:
+    """The command puts the model's class before each name, and `track(model)` does not. The shorter names are used."""
+    named = {layer.name: layer for layer in layers}
+    root = next((layer.module_class for layer in others if not layer.name), None)
+    if "" in named or root is None or root not in named:
+        return named
+    return {"" if name == root else name.removeprefix(f"{root}."): layer for name, layer in named.items()}
+
+
+def _change(before: object, after: object, figure: str, is_fair: bool) -> Change:
     old, new = getattr(before, figure, None), getattr(after, figure, None)
     if figure.endswith("_ms"):  # a pass that never ran is stored as taking no time
         old, new = old or None, new or None

@@ -24,6 +24,8 @@ _CHARTED_FIGURES = ("forward_ms", "backward_ms", "saved_bytes", "output_bytes", 
 _MOST_TEXT_ITEMS = 200
 # A diff may end in a blank line of context, which is lost from the end of a page or a selection.
 _AFTER_DIFF = "End of the diff. Copy this line too, or take the exact bytes from fix.diff or the In-place tab."
+# The Text tab turns tabs into spaces, and drops carriage returns.
+_AFTER_ALTERED_DIFF = "This page changes the diff's white space. For git, take it from fix.diff or the In-place tab."
 
 
 class FileWriter(Protocol):
@@ -119,9 +121,10 @@ def _choose_charts(layers: list[Layer]) -> dict[str, list[tuple[str, str]]]:
 def _sections(report: Report) -> dict[str, str]:
     patches = tables.patch_lines(report.patches, _MOST_TEXT_ITEMS)
     diagnosis = [f"In-place report: {standing(report)}", describe(report.conflicts) if report.conflicts else ""]
+    after_diff = _AFTER_ALTERED_DIFF if re.search("[\t\r]", report.diff) else _AFTER_DIFF
     return {
         "inplace/diagnosis": _paragraphs(*diagnosis),
-        "inplace/patches": _paragraphs("\n".join(patches), report.diff and report.diff + _AFTER_DIFF),
+        "inplace/patches": _paragraphs("\n".join(patches), report.diff and report.diff + after_diff),
         "inplace/layers": "\n".join(tables.layer_table(report, _MOST_TEXT_ITEMS) if report.layers else []),
         "inplace/audit": "\n".join(tables.audit_lines(report.audit, _MOST_TEXT_ITEMS)),
         "inplace/notes": _paragraphs(report.error, *report.unchecked, *report.notes),

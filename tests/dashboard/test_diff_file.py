@@ -83,6 +83,21 @@ def test_the_copy_has_the_bytes_of_fix_diff(page, open_tab, url, logdir, is_secu
     assert_applies(name, pasted)
 
 
+def test_a_selection_that_stops_at_the_last_visible_line_applies(page, open_tab, url):
+    listing = open_tab(url, "plain").locator(".whole-diff pre", has_text="plain.py")
+    listing.click()
+    listing.locator(".line", has_text="return x").evaluate(
+        "last => getSelection().setBaseAndExtent(last.parentNode.firstChild.firstChild, 0, last.firstChild, 13)"
+    )
+    page.keyboard.press("Control+c")
+    assert_applies("plain", clipboard(page))
+
+
+def test_the_text_tab_warns_of_a_diff_that_it_alters(page, url):
+    page.goto(f"{url}#text")
+    expect(page.locator("tf-text-loader pre", has_text="+++ b/windows.py")).to_contain_text("For git, take it from")
+
+
 def test_the_diff_can_be_selected_and_copied_in_both_tabs(page, open_tab, url):
     def copy_all_of(element):
         element.click()

@@ -73,6 +73,7 @@ def test_reload_and_back_keep_to_the_view(page, open_tab, url):
     tab = open_tab(url, "crashed")
     expect(tab.locator("h1")).to_have_text("Failed with KeyError")
     picker(tab).select_option(ODD_NAME)
+    tab.get_by_label("Search modules").click()  # unlike typing, this waits for the report
     tab.get_by_label("Search modules").press_sequentially("enc")
     page.reload()
     expect(picker(tab)).to_have_value(ODD_NAME)
@@ -131,5 +132,5 @@ def test_a_folder_used_twice_a_failure_elsewhere_and_a_stopped_server(open_tab, 
         tab.get_by_role("button", name="Dismiss").click()
         expect(tab.locator(".notice")).to_have_count(0)
     picker(tab).select_option("out/earlier_1")
-    expect(tab.get_by_role("alert")).to_contain_text("will try again")
+    expect(tab.get_by_role("alert")).to_contain_text("will try again: TensorBoard does not answer")
     expect(tab.locator("h1")).to_have_count(0)

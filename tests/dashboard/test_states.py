@@ -95,6 +95,7 @@ def states(tab):
         ({"unchecked": ["A gap."]}, "warning"),
         ({"status": "repaired", "unchecked": ["A gap."], **REPAIRED}, "warning"),
         ({"status": "repaired", "conflicts": [Conflict("lost_write", SITE, None, silent=True)]}, "warning"),
+        ({"conflicts": [Conflict("lost_write", SITE, None, silent=True, ignored=True)]}, "plain"),
         ({"status": "failed", "tracked_batches": 0}, "bad"),
         ({"status": "repaired", "error": "KeyError", **REPAIRED}, "bad"),
     ],

@@ -11,7 +11,9 @@ const FATE_TONES = new Map([
   ["open again", "bad"],
   ["still open", "bad"],
   ["not seen", "warning"],
+  ["new, repaired", "good"],
   ["repaired", "good"],
+  ["still repaired", "good"],
   ["gone", "good"],
 ]);
 const COLUMNS = [
@@ -35,7 +37,7 @@ export function comparison({ before, after, warnings, findings, totals }, runs) 
 function side(title, { tone, outcome, script, model, tracked_batches: batches }, run) {
   const facts = [script, model, plural(batches, "tracked batch")].filter(Boolean).join(" · ");
   const name = h("p", {}, h("strong", {}, title), " ", h("code", {}, runName(run)), ` · ${moment(run.written)}`);
-  return h("div.panel", {}, h(`div.verdict.${tone}`, {}, name, h("h1", {}, sentence(outcome)), h("p", {}, facts)));
+  return h(`div.panel.${tone}`, {}, h(`div.verdict.${tone}`, {}, name, h("h1", {}, sentence(outcome)), h("p", {}, facts)));
 }
 
 function findingRow({ fate, headline, carrier, story, write }) {
@@ -64,7 +66,8 @@ function difference({ before, difference: amount }, format, isPart = false) {
   if (!amount) return amount === 0 && h("span.difference.plain", {}, "same");
   const sign = amount > 0 ? "+" : "−";
   const tone = format === duration || isPart ? "plain" : amount > 0 ? "bad" : "good";
-  const share = before && !isPart ? ` (${sign}${percent(Math.abs(amount) / before)})` : "";
+  const part = percent(Math.abs(amount) / before);
+  const share = before && !isPart ? ` (${part.startsWith("<") ? "" : sign}${part})` : "";
   return h(`span.difference.${tone}`, {}, `${sign}${format(Math.abs(amount))}${share}`);
 }
 
@@ -129,7 +132,8 @@ export class LayerChanges {
 }
 
 function layerRow(layer, columns) {
-  const kind = h("div.muted", {}, layer.module_class, " ", layer.only_in && badge(`only ${layer.only_in}`, "warning"));
+  const onlyIn = layer.only_in && badge(`only ${layer.only_in}`, "warning");
+  const kind = h("div.muted", {}, layer.module_class !== layer.name && [layer.module_class, " "], onlyIn);
   const cells = columns.map(({ key, format }) => {
     const change = layer[key];
     return h("td", {}, h("div", {}, value(change.before, format), " → ", value(change.after, format)), difference(change, format));

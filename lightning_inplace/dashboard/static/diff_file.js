@@ -27,10 +27,11 @@ function listing(text) {
     const tag = /^(--- a|\+\+\+ b)\//.test(line) ? "span" : ({ "+": "ins", "-": "del" }[line[0]] ?? "span");
     return h(`${tag}.line`, {}, line);
   });
-  // A selection loses its last line break, without which git calls the patch corrupt.
+  // A selection loses its last line break and stops short of blank lines, without which git calls the patch corrupt.
+  const ends = [lines[0], lines.findLast((line) => line.textContent.trim())];
   const oncopy = (event) => {
     const selection = getSelection();
-    if (![lines[0], lines.at(-1)].every((line) => selection.containsNode(line, true))) return;
+    if (!ends.every((line) => selection.containsNode(line, true))) return;
     event.clipboardData.setData("text/plain", text);
     event.preventDefault();
   };

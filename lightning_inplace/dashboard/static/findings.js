@@ -19,12 +19,12 @@ const STORY_TONES = new Map([
 const SAVER = "The saved tensor that backward stopped at";
 
 export function findings(list) {
-  return list.length && [heading("Findings"), list.map((finding, index) => card(finding, index < MOST_OPEN))];
+  return list.length && [heading("Findings"), list.map((finding, index) => card(finding, index < MOST_OPEN && !finding.ignored))];
 }
 
 function card(finding, open) {
   const { carrier, story, save, write, stacks, hunks, advice } = finding;
-  const title = [h("h3", {}, withCode(sentence(finding.headline))), badges(finding)];
+  const title = h("div.title", {}, h("h3", {}, withCode(sentence(finding.headline))), badges(finding));
   const cure = h("div", {}, h("p", {}, withCode(advice)), diff(hunks));
   const fix = (advice || hunks.length) && h("div.fix.good", {}, h("h4", {}, "Fix"), cure);
   const told = story.length && h("div.sites.told", {}, story.map(storyLine));
@@ -65,10 +65,10 @@ function badges({ kind, carrier, cure, count, repaired, ignored, silent, possibl
     cure && badge(`cure: ${cure}`),
     count > 1 && !carrier && badge(plural(count, "time")),
     ranks.length && badge(`${ranks.length > 1 ? "ranks" : "rank"} ${ranks.join(", ")}`),
-    silent && badge("silent", "warning", "PyTorch raises no error for this"),
+    silent && badge("silent", repaired || ignored ? "plain" : "warning", "PyTorch raises no error for this"),
     possible && badge("possible", "warning", "It is not known whether backward reads this tensor"),
     !writeSeen && badge("write not seen", "warning"),
-    patchable && !repaired && badge("patchable", "plain", "fix=True, or --fix, may repair this"),
+    patchable && !repaired && !ignored && badge("patchable", "plain", "fix=True, or --fix, may repair this"),
   ];
 }
 

@@ -1,8 +1,16 @@
+// Python rounds a tie to even, and the terminal is to show the same figure.
+const TENTHS = new Intl.NumberFormat("en-US", {
+  minimumFractionDigits: 1,
+  maximumFractionDigits: 1,
+  roundingMode: "halfEven",
+  useGrouping: false,
+});
+
 export function size(bytes) {
   const units = ["B", "KiB", "MiB", "GiB"];
   let unit = 0;
   for (; Math.abs(bytes) >= 1024 && unit < units.length - 1; unit++) bytes /= 1024;
-  return `${bytes.toFixed(unit ? 1 : 0)} ${units[unit]}`;
+  return `${unit ? TENTHS.format(bytes) : bytes.toFixed(0)} ${units[unit]}`;
 }
 
 export function duration(milliseconds) {

@@ -5,6 +5,8 @@ import { h } from "./dom.js";
 import { Page } from "./page.js";
 
 const POLL_MILLISECONDS = 2000;
+// Through a tunnel that has died, a request never ends, and the page would stop polling.
+const PATIENCE_MILLISECONDS = 60_000;
 
 export async function render() {
   document.documentElement.lang = "en";
@@ -17,6 +19,7 @@ export async function render() {
   // Where the URL names no run, it means the one that was newest when the page opened.
   let firstRun = "";
   let view = readView();
+  let runs = [];
   let shown = null;
   let latestRequest = 0;
   const page = new Page((change) => writeView({ ...view, ...change }, !("search" in change)));
@@ -25,7 +28,7 @@ export async function render() {
 
   onViewChange(() => {
     const [old, stored] = [view, readView()];
-    view = { ...stored, run: stored.run || firstRun };
+    view = { ...stored, run: listedName(stored.run || firstRun, runs), before: listedName(stored.before, runs) };
     page.showView(view);
     if (view.run === old.run && view.before === old.before) return;
     // The old report goes at once, since the new one may never come.
@@ -38,10 +41,12 @@ export async function render() {
     // A slow answer about the run that was picked before must not replace a newer one.
     const request = ++latestRequest;
     try {
-      const runs = await get("runs");
+      const listed = await get("runs");
       if (request !== latestRequest) return;
+      runs = listed;
       firstRun ||= runs[0]?.name ?? "";
-      view.run ||= firstRun;
+      view.run = listedName(view.run || firstRun, runs);
+      view.before = listedName(view.before, runs);
       page.showRuns(runs, view);
       const names = [view.before, view.run].filter(Boolean);
       const wanted = names.map((name) => runs.find((run) => run.name === name));
@@ -64,6 +69,12 @@ export async function render() {
   }
 }
 
+// A run with a logger and a dirpath is listed under one of its two names, and TensorBoard may load either first.
+function listedName(name, runs) {
+  if (!name || runs.some((run) => run.name === name)) return name;
+  return runs.find((run) => run.alias === name)?.name ?? name;
+}
+
 function noSuchRun(name) {
   return `TensorBoard has no run named "${name}". It may still be loading, or have another --logdir.`;
 }
@@ -74,7 +85,10 @@ function ask({ run, before }) {
 }
 
 async function get(path, query) {
-  const response = await fetch(query ? `${path}?${new URLSearchParams(query)}` : path);
+  const url = query ? `${path}?${new URLSearchParams(query)}` : path;
+  const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) }).catch(() => {
+    throw new Error("TensorBoard does not answer. It may have stopped.");
+  });
   if (!response.ok) throw new Error(`TensorBoard answered with status ${response.status}`);
   return response.json();
 }

@@ -7,7 +7,7 @@ import { buildTree, flatRows, isTrunk, openAtFirst, treeRows } from "./tree.js";
 
 const ROWS_PER_PAGE = 250;
 const ROWS_PER_JUMP = 10;
-const MARK_TONES = { writes: "written", saves: "saved", patched: "good" };
+const MARK_TONES = { writes: "written", saves: "saved", patched: "good", ignored: "plain" };
 
 export class LayerTable {
   #layers = [];
@@ -133,7 +133,7 @@ export class LayerTable {
       { style: `padding-left: ${row.depth * 16}px`, title: layer.name },
       h("span.twisty", { "aria-hidden": "true" }),
       label && h("code", {}, (ownOnly && layer.name) || label),
-      h("span.muted.class", {}, layer.module_class),
+      layer.module_class !== layer.name && h("span.muted.class", {}, layer.module_class),
       layer.marks.map((mark) => badge(mark, MARK_TONES[mark])),
       row.open === false && holdsCulprit && badge("culprit inside", "plain"),
     );

@@ -6,8 +6,8 @@ import { excerpt, withCode } from "./source.js";
 import { timeline } from "./timeline.js";
 
 const ACTIONS = new Map([["inplace", "make in-place"]]);
-// More would leave the chart far behind.
-const MOST_OPEN = 3;
+// The advice is long, and more of it would push the other savings out of sight.
+const MOST_OPEN = 1;
 
 export function memory(figures, savings) {
   if (!figures) return null;
@@ -52,7 +52,7 @@ function saving({ action, modules, module_class: kind, peak_bytes_saved: saved, 
       "summary",
       {},
       h("div.gain", {}, h("strong", {}, `−${size(saved)}`), share, badge(ACTIONS.get(action) ?? action), cost),
-      h("div", {}, h("code", {}, modules || "(root)"), " ", h("span.muted", {}, kind)),
+      h("div", {}, h("code", {}, modules || "(root)"), " ", kind !== modules && h("span.muted", {}, kind)),
     ),
     h("p.advice", {}, withCode(sentence(advice))),
     lines.map((frame) => excerpt(frame)),

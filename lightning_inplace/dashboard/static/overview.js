@@ -3,22 +3,24 @@
 import { tally } from "./audit.js";
 import { h } from "./dom.js";
 import { duration, moment, number, plural, sentence, size } from "./format.js";
+import { withCode } from "./source.js";
 
 export function overview(report, step, run) {
   const tracked = report.tracked_batches ? `, from ${plural(report.tracked_batches, "tracked batch")}` : "";
   const facts = [
     [report.script, report.model, moment(run.written)].filter(Boolean).join(" · "),
-    `Reported after ${plural(step, "step")}${tracked}`,
+    `Reported ${step ? `after ${plural(step, "step")}` : "before the first step ended"}${tracked}`,
     report.is_unfinished && "The run is still going, or it was killed.",
     report.cold_times && `The times come from ${report.cold_times}.`,
   ].map((fact) => fact && h("p", {}, fact));
   const verdict = h(`div.verdict.${report.tone}`, {}, h("h1", {}, sentence(report.outcome)), facts);
+  const notes = report.notes.map((note) => h("li", {}, withCode(note)));
   return [
-    h("div.overview.panel", {}, verdict, h("dl", {}, totals(report))),
+    h(`div.overview.panel.${report.tone}`, {}, verdict, h("dl", {}, totals(report))),
     report.error && callout("error.bad", "The error that ended the run", h("pre", {}, h("code", {}, report.error))),
     report.unchecked.length &&
       callout("unchecked.warning", "Not checked", h("ul", {}, report.unchecked.map((gap) => h("li", {}, gap)))),
-    report.notes.length && h("ul.notes", { "aria-label": "Notes" }, report.notes.map((note) => h("li", {}, note))),
+    notes.length && h("ul.notes", { "aria-label": "Notes" }, notes),
   ];
 }
 

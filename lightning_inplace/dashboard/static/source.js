@@ -6,8 +6,9 @@ export function place(frame) {
   return frame.file && h("span.place", { title: frame.file }, `${frame.label}:${frame.line}`);
 }
 
+// A model that was given no name goes by its class, which is then said once.
 export function owner(site) {
-  const moduleClass = site.module_class && h("span.muted", {}, site.module_class);
+  const moduleClass = site.module_class && site.module_class !== site.modules && h("span.muted", {}, site.module_class);
   return h("span.owner", {}, site.modules && [h("code", {}, site.modules), " "], moduleClass);
 }
 

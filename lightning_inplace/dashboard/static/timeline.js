@@ -70,7 +70,7 @@ function total(moment) {
 }
 
 function where({ phase, module, module_class: kind }) {
-  const inside = module && [", in ", h("code", {}, module), kind && ` (${kind})`];
+  const inside = module && [", in ", h("code", {}, module), kind && kind !== module && ` (${kind})`];
   return h("span.muted", {}, phase === "optimizer" ? "in the optimizer's step" : `in ${phase}`, inside);
 }
 

@@ -56,8 +56,12 @@ def _cells(change: Change, show: Callable[[float], str], with_share: bool = True
     figures = ["-" if value is None else show(value) for value in (change.before, change.after)]
     if not change.difference:
         return [*figures, "" if change.difference is None else "same"]
-    share = f" ({change.difference / change.before:+.0%})" if change.before and with_share else ""
+    share = f" ({_percent(change.difference / change.before)})" if change.before and with_share else ""
     return [*figures, f"{'+' if change.difference > 0 else ''}{show(change.difference)}{share}"]
+
+
+def _percent(share: float) -> str:
+    return f"{share:+.0%}" if abs(share) > 0.005 else "<1%"
 
 
 def _time(milliseconds: float) -> str:

@@ -67,6 +67,15 @@ def test_compare_prints_the_faults_the_peak_and_the_layers():
     assert printed.endswith("... and 39 more layers\n")
 
 
+def test_an_ignored_fault_is_called_so():
+    for name, status in (("open", "warned"), ("ignored", "ok")):
+        fault = Conflict("lost_write", Site("model.py", 3), None, silent=True, ignored=name == "ignored")
+        store(name, Report([fault], status=status, tracked_batches=3).to_json())
+    assert "an in-place write was lost (ignored;" in run("show", "ignored").stdout
+    assert "ignored: an in-place write was lost" in run("compare", "open", "ignored").stdout
+    assert "open again: an in-place write was lost" in run("compare", "ignored", "open").stdout
+
+
 @pytest.mark.parametrize("arguments", [["show", RELEASED], ["compare", RELEASED, RELEASED]], ids=["show", "compare"])
 def test_neither_imports_torch(arguments):
     result = run(*arguments, PYTHONPROFILEIMPORTTIME="1")
@@ -83,6 +92,7 @@ def test_neither_imports_torch(arguments):
         (["compare", "logs/good"], "required: AFTER"),
         (["compare", "logs/good", "typo"], "cannot find 'typo'"),
         (["show", "logs"], "holds no report.json. Name one run, such as logs/good"),
+        (["show", Path(__file__).parents[2] / "dashboard" / "released"], "given a dirpath, name that folder"),
         (["show", "newer"], "upgrade lightning-inplace"),
         (["show", "cut"], "cut/report.json"),
         (["compare", "logs/good", "damaged"], "damaged"),
