@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import lightning as L
+import torch
 from transformer_dropout import ShapeClassifier, stretched_clouds
 
 from lightning_inplace import InplaceGuard, Report
@@ -28,7 +29,7 @@ class Losses(L.Callback):
 
 def repair_lightning_model():
     heading("1. A Lightning model that fails in backward: Trainer(callbacks=[InplaceGuard(fix=True)])")
-    L.seed_everything(0, verbose=False)
+    torch.manual_seed(0)
     guard, losses = InplaceGuard(fix=True), Losses()
     quiet = {"enable_checkpointing": False, "enable_model_summary": False, "enable_progress_bar": False}
     trainer = L.Trainer(max_epochs=1, log_every_n_steps=5, callbacks=[guard, losses], **quiet)

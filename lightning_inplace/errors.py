@@ -67,15 +67,17 @@ def add_advice(error: BaseException, advice: str) -> None:
 
 def shortened(traceback: TracebackType | None, error: BaseException) -> TracebackType | None:
     """The traceback without our frames. With a diagnosis, the frameworks' frames go too."""
-    kept = []
+    first, kept = traceback, []
     while traceback is not None:
         code = traceback.tb_frame.f_code
         if not (is_ours(code) or (isinstance(error, InplaceError) and is_plumbing(code.co_filename))):
             kept.append(traceback)
         traceback = traceback.tb_next
-    for entry in reversed(kept):
-        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return traceback
+    # The entries are linked anew, since Python 3.10 goes on with the old first one after a `with` block.
+    for entry, following in zip([first, *kept], [*kept, None], strict=True):
+        if entry is not None and entry is not following:
+            entry.tb_next = following
+    return kept[0] if kept else None
 
 
 class InplaceError(RuntimeError):

@@ -93,7 +93,7 @@ STRATEGIES = {
 
 
 def train(strategy, model_options, *callbacks, saves_to=None, **options):
-    L.seed_everything(0, verbose=False)
+    L.seed_everything(0)
     torch.compiler.reset()
     model = Model(**model_options)
     strategy = STRATEGIES[strategy]() if strategy in STRATEGIES else strategy

@@ -166,7 +166,7 @@ assert [entry.load()() for entry in ours] == [[], []]
 print(*sorted(name for name in set(sys.modules) - before if name.partition(".")[0] not in sys.stdlib_module_names))
 """
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert imported == ["lightning_inplace", "lightning_inplace.environment"]
+    assert imported == ["lightning_inplace", "lightning_inplace.environment", "lightning_inplace.options"]
 
 
 def test_the_watch_and_every_come_from_their_variables(monkeypatch):

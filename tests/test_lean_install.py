@@ -33,7 +33,8 @@ class Model(L.LightningModule):
         return self.layer(batch).tanh().add_(1).sum()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
-L.Trainer(max_epochs=1, callbacks=[InplaceGuard(fix=True, dirpath="out")]).fit(Model(), [torch.randn(2, 4)] * 3)
+batches = torch.utils.data.DataLoader(torch.randn(6, 4), batch_size=2)
+L.Trainer(max_epochs=1, callbacks=[InplaceGuard(fix=True, dirpath="out")]).fit(Model(), batches)
 """
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
-from support import DATA, assert_same, fit
+from support import DATA, assert_same, fit, needs_eager_replay
 
 import lightning_inplace
 from lightning_inplace import InplaceGuard
@@ -53,6 +53,7 @@ def test_a_config_that_lightning_cli_saved(monkeypatch):
 
 
 @pytest.mark.parametrize("steps", [10, 0])
+@needs_eager_replay
 def test_stored_patches_of_every_action_train_like_the_twin(monkeypatch, steps):
     monkeypatch.syspath_prepend(DATA)
     model = import_module("every_patch").EveryPatch

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_inplace._torch.thread_values import get_value, set_value
+from lightning_inplace._torch.thread_values import get_value, setter
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 _autograd: Any = torch._C._autograd
 _KEY = "lightning_inplace.hooks"
+_KEEPS_ANOTHER_ALIAS = torch.__version__ < "2.5"
 _push, _pop = _autograd._push_saved_tensors_default_hooks, _autograd._pop_saved_tensors_default_hooks
 _are_enabled = _autograd._saved_tensors_hooks_is_enabled
 
@@ -21,14 +23,17 @@ def _copy() -> tuple[Hooks, ...]:
     return get_value(_KEY) or ()
 
 
+def _change(native_change: Callable[[], None], copy: tuple[Hooks, ...]) -> None:
+    """No Python code runs between the two calls, so Ctrl-C cannot part the stack from its copy."""
+    list(map(methodcaller("__call__"), (native_change, setter(_KEY, copy))))
+
+
 def _push_and_copy(pack: Any, unpack: Any) -> None:
-    _push(pack, unpack)
-    set_value(_KEY, (*_copy(), (pack, unpack)))
+    _change(partial(_push, pack, unpack), (*_copy(), (pack, unpack)))
 
 
 def _pop_and_copy() -> None:
-    _pop()
-    set_value(_KEY, _copy()[:-1])
+    _change(_pop, _copy()[:-1])
 
 
 def _top_of_copy() -> Hooks | None:
@@ -69,3 +74,16 @@ top_hooks: Callable[[], Hooks | None] = (
 def is_checkpoints(hooks: Hooks) -> bool:
     """True for the hooks of non-reentrant checkpointing, in its forward pass and in its recomputation."""
     return getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint"
+
+
+def recomputed_tensor(hooks: Hooks, packed: Tensor) -> Tensor:
+    """The tensor that a checkpoint's recomputation will hand to backward. Before torch 2.5 it keeps another alias."""
+    if _KEEPS_ANOTHER_ALIAS and is_checkpoints(hooks):
+        pack: Any = hooks[0]
+        cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+        frame, task = cells["target_frame_ref"].cell_contents(), cells["gid"].cell_contents
+        position = frame.recomp_counter[task] - 1
+        holder = frame.weak_holders[position]() if position < len(frame.weak_holders) else None
+        if holder is not None:
+            return frame.recomputed[task][holder.handles[task]]  # type: ignore[no-any-return]
+    return packed

@@ -53,12 +53,15 @@ BUFFER_BROADCAST = Target(torch.distributed, "_broadcast_coalesced")
 CHECKPOINT_INPUT = Target(torch.utils.checkpoint, "_make_saved_tensor")
 DISABLE_HOOKS = Target(torch.autograd.graph, "disable_saved_tensors_hooks")
 HAS_TORCH_FUNCTION = Target(torch.overrides, "has_torch_function")
+# Never `__getitem__`: once that has been replaced, `torch.tensor([scalar, scalar])` fails for good.
+SET_ITEM = Target(torch.Tensor, "__setitem__")
 # An `apply` that was bound earlier, as in `swish = Swish.apply`, must be caught too. One that is written in Python
 # calls this base class through super(). A native one gives itself away only when its `forward` saves.
 FUNCTION_APPLY = Target(Function if APPLY_IS_NATIVE else _SingleLevelFunction, "apply", "custom Functions")
 SAVE_FOR_BACKWARD = Target(FunctionCtx, "save_for_backward")
-# The Functions that save a checkpoint's inputs. A recent torch needs only the reentrant one.
-CHECKPOINT_FUNCTIONS = (CheckpointFunction, getattr(torch.utils.checkpoint, "_NoopSaveInputs", None))
+# The Functions that save a checkpoint's inputs. A recent torch has `CHECKPOINT_INPUT` in place of the first.
+INPUT_SAVER = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
+CHECKPOINT_FUNCTIONS = (INPUT_SAVER, CheckpointFunction)
 
 
 def is_compiled_entry(code: CodeType) -> bool:
@@ -91,6 +94,13 @@ def script_keywords(keywords: dict[str, Any], added_frames: int) -> dict[str, An
     return keywords | {"_frames_up": keywords.get("_frames_up", 0) + added_frames}
 
 
+def _keep_from_compiler(*functions: AnyFunction) -> None:
+    """Up to torch 2.6, the compiler is still on when the switch is called to end compiled code."""
+    if (skip_code := getattr(torch._C._dynamo.eval_frame, "skip_code", None)) is not None:
+        for function in functions:
+            skip_code(function.__code__)
+
+
 def _native_apply(function_class: Any, /, *args: Any, **kwargs: Any) -> Any:
     return super(_SingleLevelFunction, function_class).apply(*args, **kwargs)
 
@@ -111,7 +121,7 @@ class _Replacement:
     def install(self) -> None:
         target = self._target
         found = vars(target.owner).get(target.name, _ABSENT)
-        if found is _ABSENT and target is not FUNCTION_APPLY:
+        if found is _ABSENT and target not in (FUNCTION_APPLY, SET_ITEM):  # these two are inherited
             return
         if found is not self._original and found is not self._wrapper:
             self._original, self._wrapper = found, self._wrap(found)
@@ -130,6 +140,8 @@ class _Replacement:
     def _wrap(self, found: Any) -> Any:
         is_apply, handler = self._target is FUNCTION_APPLY, self._handler
         original = getattr(found, "__func__", _native_apply) if is_apply else found
+        if original is _ABSENT:
+            original = getattr(self._target.owner, self._target.name)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             # `torch.export` has dynamo trace code with no compiled call around it, so it meets this wrapper.
@@ -137,6 +149,8 @@ class _Replacement:
                 return handler(original, args, kwargs)
             return original(*args, **kwargs)
 
+        if self._target is COMPILER_SWITCH:
+            _keep_from_compiler(wrapper, handler)
         update_wrapper(wrapper, Function.apply if is_apply else original)
         if self._target is HAS_TORCH_FUNCTION and hasattr(torch.jit, "_builtins"):
             # A module that imports the name now keeps this wrapper, so TorchScript must know the wrapper too.

@@ -24,6 +24,9 @@ _FAKE, _PROXY = _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY
 _is_jit_tracing, _count_dispatch_modes = _C._is_tracing, _C._len_torch_dispatch_stack
 _BACKWARD_KEY = "lightning_inplace"
 CAN_RUN_EAGERLY = hasattr(torch.compiler, "set_stance")  # from torch 2.6
+# In torch 2.3, no mode is shown `x[i]` or `x[i] = tensor`, unless the index is a tuple or a list.
+MODES_SEE_INDEXING = torch.__version__ >= "2.4"
+modes_are_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 
 
 def is_tracing() -> bool:

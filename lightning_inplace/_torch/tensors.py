@@ -153,7 +153,7 @@ def view_on(storage: torch.UntypedStorage, dtype: torch.dtype, geometry: Geometr
 def may_write_arguments(function: Any) -> bool:
     """True for an operator from `torch.ops` whose schema says that it writes."""
     if isinstance(function, torch._ops.OpOverloadPacket):
-        return any(schema.is_mutable for schema in function._schemas.values())
+        return any(getattr(function, name)._schema.is_mutable for name in function.overloads())
     return isinstance(function, torch._ops.OpOverload) and bool(function._schema.is_mutable)
 
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +20,14 @@ def set_value(key: str, value: object) -> None:
         if _C._is_key_in_tls(key):
             _C._remove_obj_from_tls(key)
         return
+    setter(key, value)()
+
+
+def setter(key: str, value: object) -> Callable[[], None]:
+    """Sets the value when it is called, once, and runs no Python code to do so."""
     if _STEALS_REFERENCE:
         _add_reference(value)
-    _C._stash_obj_in_tls(key, value)
+    return partial(_C._stash_obj_in_tls, key, value)
 
 
 def _add_reference(value: object) -> None:

@@ -99,8 +99,6 @@ def compare(before: Report, after: Report) -> Comparison:
 
 def standing(report: Report) -> str:
     """The outcome, and whether it is final."""
-    if report.status == Status.FAILED and report.memory and report.memory.ran_out and not report.conflicts:
-        return "ran out of memory"
     if not is_unfinished(report):
         return outcome(report)
     return f"not finished: {outcome(report)}" + (" so far" if report.tracked_batches or report.conflicts else "")

@@ -1,10 +1,12 @@
 """The peak and its savings as lines of plain text."""
 
+from lightning_inplace.output.message import WIDTH, wrapped
 from lightning_inplace.report import Memory, Report, Saving
 from lightning_inplace.text import fold_names, printable, size
 
 _PHASES = {"forward": "the forward pass", "backward": "backward", "optimizer": "the optimizer's step"}
 _MOST_SAVINGS_IN_MESSAGE = 3
+_ROOM = WIDTH - 6  # advice is indented by that much at most
 _NOTHING_FOUND = "No checkpoint or in-place module was found that safely lowers it by 2% or more."
 _OTHER_WAYS = {
     "activations": "A smaller batch, with gradient accumulation, or mixed precision would lower it.",
@@ -20,14 +22,19 @@ def memory_lines(memory: Memory) -> list[str]:
     lines = [f"{verb} {size(memory.peak_bytes)} on {memory.device}, in step {memory.step + 1}, in {_place(memory)}"]
     lines.append(", ".join(f"{name} {size(nbytes)}" for name, nbytes in _parts(memory).items() if nbytes))
     makers = [f"{_modules(each.modules, each.module_class)} {size(each.nbytes)}" for each in memory.largest_activations]
-    return [*lines, f"largest activations: {', '.join(makers)}"] if makers and memory.activation_bytes else lines
+    if makers and memory.activation_bytes:
+        lines += ["largest activations:", *(f"  {maker}" for maker in makers)]
+    return lines
 
 
 def saving_lines(memory: Memory, savings: list[Saving]) -> list[str]:
     withheld = list(map(printable, memory.withheld))
     if not savings:
         return [_NOTHING_FOUND, *withheld, _OTHER_WAYS[next(iter(_parts(memory)))]]
-    return [line for each in savings for line in (_saving_heading(each), f"  {printable(each.advice)}")] + withheld
+    lines = []
+    for saving in savings:
+        lines += [_saving_heading(saving), *(f"  {line}" for line in wrapped(printable(saving.advice), _ROOM))]
+    return lines + withheld
 
 
 def out_of_memory_notice(report: Report, where: str, report_path: str | None) -> str:

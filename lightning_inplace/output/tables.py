@@ -24,6 +24,8 @@ def _findings(report: Report) -> str:
     repairs = f"repaired {plural(repaired, 'conflict')} with {plural(len(report.patches), 'patch')}"
     if not repaired:
         repairs = f"{plural(len(report.patches), 'earlier patch')} in force"
+    if report.status == Status.FAILED and report.memory and report.memory.ran_out and not report.conflicts:
+        return "ran out of memory"
     if report.status == Status.FAILED:
         cause = (
             plural(still_open, "conflict") if still_open else report.error.partition(":")[0] or "an undiagnosed error"

@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_inplace._torch.devices import is_capturing
-from lightning_inplace._torch.state import without_function_modes
+from lightning_inplace._torch.state import MODES_SEE_INDEXING, without_function_modes
 from lightning_inplace._torch.tensors import tensors_in
 from lightning_inplace.diagnosis.graph_hints import hints_from_traceback
 from lightning_inplace.diagnosis.sites import Sites
@@ -51,6 +51,7 @@ _NOT_CHECKED = "Compiled code ran untracked, so silent faults inside it were not
 _NOT_REPAIRED = "not repaired: this error came after the tracked steps, where no copy of a saved tensor is kept."
 _NOT_REPAIRABLE = "{} can patch this, but only in a tracked step, and this error came after them."
 _AFTER_END = "this backward pass ran after the code that tracked its graph, so no other save was checked or repaired."
+_INDEXING = "This torch does not show `x[index]` to tracking. So a later write to the index is not checked or repaired."
 _CAPTURED = "A step was captured into a CUDA graph, where values cannot be compared to find silent faults."
 
 
@@ -158,6 +159,8 @@ class Run:
     def open(self) -> None:
         self._reporting.report.has_ended, self._hooks.explain_after_end = False, None
         self.ledger.open()
+        if not MODES_SEE_INDEXING:
+            self.add_note(_INDEXING)
         self._join_ranks()
         routing.listen_to_optimizers(self._optimizer_stepped, self.gaps)
 

@@ -16,8 +16,15 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from lightning_inplace._torch.replacements import CHECKPOINT_FUNCTIONS, AnyFunction, function_class_of
-from lightning_inplace._torch.state import handed_to_engine, handed_value, in_func_transform, is_tracing, place_mode
+from lightning_inplace._torch.replacements import CHECKPOINT_FUNCTIONS, INPUT_SAVER, AnyFunction, function_class_of
+from lightning_inplace._torch.state import (
+    handed_to_engine,
+    handed_value,
+    in_func_transform,
+    is_tracing,
+    modes_are_on,
+    place_mode,
+)
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
@@ -188,6 +195,15 @@ class Interception(TorchFunctionMode):
             if has_begun_tracing and watch is not None:
                 watch.end_tracing()
 
+    def show_to_mode(self, function: AnyFunction, args: Args) -> Any:
+        """For a call that torch should have handed to the mode, and does not."""
+        was_on = modes_are_on() and self.place_mode(False)
+        try:
+            return self.__torch_function__(function, (), args) if was_on else function(*args)
+        finally:
+            if was_on:
+                self.place_mode(True)
+
     def call_without_mode(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         return self._under(state, None, original, args, kwargs)
 
@@ -225,7 +241,8 @@ class Interception(TorchFunctionMode):
         recorder = self.coverage.recorder_of_backward if is_checkpoint else state.recorder
         if recorder is None:
             return original(*args, **kwargs)
-        op = describe_custom(function_class.__name__, may_write=not is_checkpoint)
+        is_saver = function_class is INPUT_SAVER
+        op = CHECKPOINT if is_saver else describe_custom(function_class.__name__, may_write=not is_checkpoint)
         site = self.site(state, op, sys._getframe(_WRAPPER).f_back)
         return recorder.run(state, op, site, partial(original, function_class), inputs, kwargs, hooked=False)
 

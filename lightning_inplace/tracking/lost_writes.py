@@ -10,6 +10,7 @@ from types import CodeType
 
 from torch import Tensor, UntypedStorage
 
+from lightning_inplace._torch.state import MODES_SEE_INDEXING
 from lightning_inplace._torch.tensors import PLAIN_TYPES
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
@@ -32,7 +33,8 @@ class LostWrites(Observer):
     def wrote(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> None:
         self._judge_deaths()
         untyped = storage()
-        if not (storage.born and operation.targets) or write.by_out or write.shape_only:
+        may_be_new = storage.born or not MODES_SEE_INDEXING
+        if not (may_be_new and operation.targets) or write.by_out or write.shape_only:
             return
         if storage.born in self._factory_calls:  # `torch.empty(3).uniform_()` has no original that it was meant for
             return

@@ -19,7 +19,8 @@ from lightning_inplace._torch import replacements as targets
 from lightning_inplace._torch.allocators import give_way
 from lightning_inplace._torch.hook_stack import has_unknown_hooks
 from lightning_inplace._torch.replacements import AnyFunction, Handler, Replacements, is_compiled_entry
-from lightning_inplace._torch.state import CAN_RUN_EAGERLY, handed_value, is_tracing
+from lightning_inplace._torch.state import CAN_RUN_EAGERLY, MODES_SEE_INDEXING, handed_value, is_tracing
+from lightning_inplace._torch.tensors import PLAIN_TYPES
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.interception import Interception
 from lightning_inplace.tracking.operations import BUFFER_BROADCAST, CHECKPOINT, COMPILED_CALL, SCRIPT_CALL, Op
@@ -181,6 +182,17 @@ def _run_backward(
     return interception.run_backward(state, original, args, kwargs)
 
 
+def _set_item(interception: Interception, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    """A subclass is handed whatever stands under the method's name, and that must be torch's own."""
+    if any(isinstance(each, torch.Tensor) and type(each) not in PLAIN_TYPES for each in args):
+        try:
+            _ATTRIBUTES.lift(token := object())
+            return interception.show_to_mode(original, args)
+        finally:
+            _ATTRIBUTES.lower(token)
+    return interception.show_to_mode(original, args)
+
+
 @contextmanager
 def _disable_hooks(original: AnyFunction, args: Args, kwargs: Kwargs) -> Iterator[None]:
     with own_hooks_lifted(), original(*args, **kwargs):
@@ -192,8 +204,11 @@ def _switch_compiler(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
     caller, running = sys._getframe(2), _thread.compiled_call
     if running is not None and running[0] == id(caller):
         _thread.compiled_call = None
-        running[1].close()
-    elif running is None and is_compiled_entry(caller.f_code):
+        try:
+            return original(*args, **kwargs)  # first, or an older torch would compile what follows
+        finally:
+            running[1].close()
+    if running is None and is_compiled_entry(caller.f_code):
         _enter_compiled(caller, runs_eagerly=args[0] is None)
     return original(*args, **kwargs)
 
@@ -271,6 +286,7 @@ _ATTRIBUTES = Replacements(
         targets.EXPORT: _call_lifted,
     }
     | ({targets.SAVE_FOR_BACKWARD: _routed(Interception.save_for_backward)} if targets.APPLY_IS_NATIVE else {})
+    | ({} if MODES_SEE_INDEXING else {targets.SET_ITEM: _routed(_set_item)})
 )
 _NEVER_LIFTED = Replacements(
     {

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_inplace._torch.graph import hook_save, peeked, plain_saves_of, running_node
-from lightning_inplace._torch.hook_stack import Hooks, is_checkpoints
+from lightning_inplace._torch.hook_stack import Hooks, is_checkpoints, recomputed_tensor
 from lightning_inplace._torch.state import handed_value, without_function_modes
 from lightning_inplace._torch.tensors import geometry_of, has_history, is_dense, tensors_in, version_of
 from lightning_inplace.errors import version_message
@@ -151,6 +151,7 @@ class SaveHooks:
             save.geometry = geometry_of(tensor)
         save.is_recomputed = not kept and is_checkpoints(users_hooks)
         if save.in_backward and isinstance(packed, Tensor):
+            packed = recomputed_tensor(users_hooks, packed)
             key = id(packed)
             self._recomputed[key] = weakref.ref(packed, partial(self._recomputed.pop, key)), save
 

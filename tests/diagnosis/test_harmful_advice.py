@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from following import corrected, edits_in, failure, followed, outcome, run, written
+from support import needs_indexing
 
 from lightning_inplace import track
 
@@ -91,7 +92,7 @@ def test_the_detach_goes_into_the_discriminators_loss(judge_steps):
     [
         (LAST_OUTPUT, "last = now", "last = now.detach()"),
         (CACHED_WITH_DECAY, "guesses[row]", "model(inputs)[row]"),
-        (QUEUE, "[codes, queue]", "[codes, queue.detach()]"),
+        pytest.param(QUEUE, "[codes, queue]", "[codes, queue.detach()]", marks=needs_indexing),
     ],
     ids=["a name that now holds a fresh tensor", "weight decay is no other use", "a transposed queue"],
 )
@@ -99,7 +100,10 @@ def test_the_fresh_part_of_the_loss_still_trains(loop, old, new):
     assert_leads_to(MODEL + loop + UPDATE, (old, new))
 
 
-@pytest.mark.parametrize(("loop", "words"), [(NEVER_CLEARED, "empty it"), (GRADIENT_PENALTY, "create_graph=True")])
+@pytest.mark.parametrize(
+    ("loop", "words"),
+    [pytest.param(NEVER_CLEARED, "empty it", marks=needs_indexing), (GRADIENT_PENALTY, "create_graph=True")],
+)
 def test_no_edit_is_spelled_out_where_a_detach_would_be_wrong(loop, words):
     advice = failure(written(MODEL + loop + UPDATE)).conflicts[0].advice
     assert words in advice

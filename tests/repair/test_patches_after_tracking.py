@@ -10,10 +10,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_inplace import InplaceGuard, track
+from lightning_inplace._torch.hook_stack import top_hooks
 
 
 def is_intercepted():
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    has_hooks = top_hooks() is not None
     return has_hooks or torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack() > 0
 
 

@@ -116,6 +116,9 @@ def views_of_one_data_set():
 @both_windows
 @pytest.mark.parametrize("wrap", [tuple, lambda pair: dict(zip("xy", pair, strict=True)), lambda pair: Sample(*pair)])
 def test_a_step_that_overwrites_its_batch_leaves_the_data_set_alone(steps, wrap):
+    if torch.__version__ < "2.4" and not steps:
+        pytest.skip("this torch cannot take a view out of a graph, so the replay is refused")
+
     def step(self, *batch):
         if len(batch) == 1:
             batch = (batch[0].pop("x"), batch[0]["y"]) if isinstance(batch[0], dict) else (batch[0].x, batch[0].y)

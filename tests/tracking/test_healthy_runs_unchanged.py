@@ -6,11 +6,12 @@ import sys
 import warnings
 import weakref
 
+import leftovers
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.tuner import Tuner
-from support import QUIET, Net, assert_same, batches, fit, needs_torchscript
+from support import QUIET, Net, assert_same, batches, fit, needs_torch, needs_torchscript
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.nn import functional as F
@@ -192,7 +193,7 @@ def views_made_without_grad(self, x, y):
         checkpoints,
         users_hooks,
         unusual_tensors,
-        users_modes_and_subclasses,
+        pytest.param(users_modes_and_subclasses, marks=needs_torch("2.4", "a subclass under a dispatch mode")),
         pytest.param(scripted, marks=needs_torchscript),
         swaps_data_and_back,
         catches_the_error_itself,
@@ -251,7 +252,7 @@ def test_trainer_option(options):
 
 def test_tuner_then_two_fits():
     def weights(*callbacks):
-        L.seed_everything(0, verbose=False)
+        L.seed_everything(0)
         model, trainer = Validated(), L.Trainer(callbacks=list(callbacks), **QUIET)
         data = DataLoader(batches(), batch_size=None)
         Tuner(trainer).lr_find(model, data, num_training=4, update_attr=False)
@@ -277,14 +278,8 @@ def test_users_hooks_fire_as_often_as_without_the_guard():
 
 
 def torch_state():
-    return (
-        nn.Module._call_impl,
-        torch.autograd._engine_run_backward,
-        torch._dynamo.eval_frame._maybe_set_eval_frame,
-        dict(vars(torch.autograd.function._SingleLevelFunction)),
-        torch._C._len_torch_function_stack(),
-        torch._C._autograd._top_saved_tensors_default_hooks(False),
-    )
+    """The optimizer's steps are still counted after the tracked ones, so that attribute is left out."""
+    return {key: value for key, value in leftovers.everything().items() if key[1] != "_optimizer_step_code"}
 
 
 @pytest.mark.parametrize("error", [ValueError("mine"), RuntimeError("mine")])

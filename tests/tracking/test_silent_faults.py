@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from support import Net, assert_located, assert_same, fit, marked
+from support import Net, assert_located, assert_same, fit, marked, needs_torch
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
@@ -64,7 +64,7 @@ def fused_optimizer(self, x, y):
         (through_data, "uncounted_write"),
         (data_replaced, "parameter"),
         (through_numpy, "uncounted_write"),
-        (fused_optimizer, "optimizer_step"),
+        pytest.param(fused_optimizer, "optimizer_step", marks=needs_torch("2.4", "a fused optimizer on a CPU")),
     ],
 )
 def test_warned_once_and_never_patched(step, kind):

@@ -6,7 +6,10 @@ import torch
 import torch._dynamo.eval_frame
 import torch.utils.checkpoint
 
+from lightning_inplace._torch.hook_stack import top_hooks
+
 OWNERS = [
+    torch.Tensor,
     torch.nn.Module,
     torch.optim.Optimizer,
     torch.autograd,
@@ -40,8 +43,8 @@ def thread_state():
     return {
         "function modes": torch._C._len_torch_function_stack(),
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
-        "functions are dispatched": not torch._C._is_torch_function_all_disabled(),
-        "saved-tensor hooks": torch._C._autograd._top_saved_tensors_default_hooks(True),
+        "functions are dispatched": torch._C._is_torch_function_enabled(),
+        "saved-tensor hooks": top_hooks(),
         "recursion limit": sys.getrecursionlimit(),
     }
 

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 from processes import run
+from support import needs_torch
 
 TESTS = Path(__file__).parents[1]
 
 pytestmark = [
     pytest.mark.slow,
+    needs_torch("2.10", "the stand-in device"),
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"),
 ]
 

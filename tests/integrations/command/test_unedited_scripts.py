@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from processes import apply_diff, run, torchrun
+from support import needs_fsdp2
 
 from lightning_inplace import Report
 
@@ -44,7 +45,6 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 
 class Model(nn.Module):
     def __init__(self):
@@ -66,6 +66,7 @@ rank, is_sharded = dist.get_rank(), "fsdp2" in sys.argv
 torch.manual_seed(0)
 model = Model()
 if is_sharded:
+    from torch.distributed.fsdp import fully_shard
     fully_shard(model.body[0])
     fully_shard(model)
 else:
@@ -124,7 +125,7 @@ def test_hugging_faces_trainer():
     assert report.tracked_batches == 3 * 2
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=needs_fsdp2)])
 def test_two_ranks_under_torchrun_with_a_fault_on_rank_1_alone(strategy):
     report = check_repair_and_diff(TWO_RANKS, torchrun, strategy)
     assert {conflict.kind: conflict.ranks for conflict in report.conflicts} == {

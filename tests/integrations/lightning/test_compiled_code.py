@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Net, assert_located, assert_same, batches, fit, needs_torchscript
+from support import Net, assert_located, assert_same, batches, fit, needs_eager_replay, needs_torchscript
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
@@ -86,6 +86,7 @@ def shifted_inside(self, x):
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("steps", [10, 0])
+@needs_eager_replay
 def test_a_fault_inside_compiled_code_gets_its_lines_and_is_repaired_eagerly(backend, steps):
     def build(fixed):
         inner = torch.compile(shifted_inside, backend=backend)
@@ -99,6 +100,7 @@ def test_a_fault_inside_compiled_code_gets_its_lines_and_is_repaired_eagerly(bac
     assert "run_eagerly" in [patch.action for patch in guard.report.patches]
 
 
+@needs_eager_replay
 def test_a_write_to_the_output_of_compiled_code_is_repaired_and_stays_compiled():
     def step(self, x, y):
         hidden = self.block(x)

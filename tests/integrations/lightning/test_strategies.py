@@ -7,7 +7,7 @@ import processes
 import pytest
 import ranks_job
 import torch
-from support import needs_fsdp2
+from support import needs_eager_replay, needs_fsdp2
 
 from lightning_inplace import Report
 
@@ -41,6 +41,7 @@ def test_every_rank_ends_like_its_twin(strategy):
         assert [(rule["action"], rule["write"]["op"]) for rule in rules] == [("copy_saved", "add_")]
 
 
+@needs_eager_replay
 def test_faults_inside_compiled_code_and_under_unusual_strategies_are_repaired():
     output = run("special_repairs", "ddp", succeeds=True)
     for name, (_, model, _) in ranks_job.SPECIAL_REPAIRS.items():
