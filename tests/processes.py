@@ -32,7 +32,8 @@ def run(*command, succeeds=True):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     assert (process.returncode == 0) == succeeds, output
-    assert "lightning-inplace could not" not in output, output
+    # When one rank fails, Lightning's handler for SIGTERM can raise in another, at any line, and so also in ours.
+    assert "lightning-inplace could not" not in output or "_sigterm_notifier_fn" in output, output
     return output
 
 

@@ -34,7 +34,7 @@ class Model(Net):
             self.spare = nn.Linear(4, 4)
 
     def configure_model(self):
-        if self.device_mesh is not None and not hasattr(self.first, "unshard"):
+        if getattr(self, "device_mesh", None) is not None and not hasattr(self.first, "unshard"):
             self.first = nn.Sequential(self.first, nn.Linear(4, 4))
             for module in (self.first[0], self.first[1], self.first, self.last):
                 fsdp.fully_shard(module, mesh=self.device_mesh["data_parallel"])

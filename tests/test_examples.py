@@ -123,6 +123,7 @@ def test_the_deep_blocks_are_offered_a_checkpoint():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 does not start on Python 3.14")
 def test_hydra():
     """Hydra takes over the process's logging, so it gets a process of its own."""
     assert run_in_own_process("hydra_config/train.py").returncode == 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,15 @@ def is_tracing() -> bool:
     if _is_jit_tracing():
         return True
     return bool(_count_dispatch_modes() and (_C._get_dispatch_mode(_FAKE) or _C._get_dispatch_mode(_PROXY)))
+
+
+def remember_function_modes() -> Callable[[], None]:
+    """Returns what switches the modes on or off as they are now.
+
+    On Python 3.14, Ctrl-C can come just after a `with` block has switched them off, and before it would switch them on.
+    """
+    with (switch := without_function_modes()):
+        return partial(switch.__exit__, None, None, None)
 
 
 def running_eagerly() -> AbstractContextManager[Any]:

@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_inplace._torch.devices import is_capturing
-from lightning_inplace._torch.state import MODES_SEE_INDEXING, without_function_modes
+from lightning_inplace._torch.state import MODES_SEE_INDEXING, remember_function_modes, without_function_modes
 from lightning_inplace._torch.tensors import tensors_in
 from lightning_inplace.diagnosis.graph_hints import hints_from_traceback
 from lightning_inplace.diagnosis.sites import Sites
@@ -119,6 +119,7 @@ class Run:
         self._watched_batch: tuple[object, BatchCopy] | None = None
         self._step_label = self._extra_steps = 0
         self._has_given_verdict = False
+        self._restore_function_modes = remember_function_modes()
         self.steps_done = 0
         self.is_tracking = options.tracks(0)
         self.met_compiled = self.skipped_compiled = False  # in the latest interception
@@ -159,6 +160,7 @@ class Run:
     def open(self) -> None:
         self._reporting.report.has_ended, self._hooks.explain_after_end = False, None
         self.ledger.open()
+        self._restore_function_modes = remember_function_modes()
         if not MODES_SEE_INDEXING:
             self.add_note(_INDEXING)
         self._join_ranks()
@@ -267,6 +269,8 @@ class Run:
 
         `is_empty` says that no batch is under way.
         """
+        if isinstance(error, KeyboardInterrupt):
+            self._restore_function_modes()
         try:
             self._close(error, notes, is_empty)
         finally:

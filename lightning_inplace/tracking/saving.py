@@ -27,7 +27,7 @@ _DETACHED = (
     "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_(). This is not supported, "
     "please use out-of-place `.detach()` instead"
 )
-OLDER_GRAPH = "Backward ran through a graph from before the tracked code, where silent faults were not looked for."
+OLDER_GRAPH = "Backward ran through a graph from outside the tracked code, where silent faults were not looked for."
 
 
 class PackedByUser(NamedTuple):

@@ -109,6 +109,7 @@ kept;"""
         assert cell.names["inplace_report"].status == status
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 records no columns for a cell")
 def test_a_cells_own_lines_get_their_edit(cell):
     error = cell(f"%%inplace\n{FORWARD}{BACKWARD}")[0].error_in_exec
     assert "`hidden = hidden + 1`" in str(error)

@@ -252,7 +252,7 @@ def hidden(): return nn.Linear(4, 4)(torch.randn(2, 4)).tanh()
 
 def test_backward(hidden): hidden.sum().backward()
 """
-    suite(tests, "--inplace").stdout.fnmatch_lines(["not checked: Backward ran through a graph from before*"])
+    suite(tests, "--inplace").stdout.fnmatch_lines(["not checked: Backward ran through a graph from outside*"])
 
 
 @pytest.mark.slow

@@ -347,7 +347,7 @@ def test_a_whole_loop_takes_bounded_memory():
 
     with track(model):
         settled = objects_after(150)
-        assert objects_after(600) - settled < 200
+        assert objects_after(1200) - settled < 700  # the records are pruned a few hundred at a time
 
 
 DEEP_GRAPH = """

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from following import outcome, run, written
-from support import Net, assert_located, assert_same, fit, marked
+from support import Net, assert_located, assert_same, fit, marked, needs_torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -128,6 +128,7 @@ def test_a_late_error_names_both_lines(middle):
     assert "track(steps=6)" in str(error)
 
 
+@needs_torch("2.10", "to see a saved tensor's hooks")
 def test_pytorch_keeps_its_own_saves():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True))
     with track(model, steps=0):

@@ -70,7 +70,7 @@ def is_interrupted(interrupter, is_faulty, batches):
 
 def clean_up():
     """So that one leak is blamed on one point, and reaches no other test."""
-    while torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    while leftovers.top_hooks() is not None:
         torch._C._autograd._pop_saved_tensors_default_hooks()
     while torch._C._len_torch_function_stack():
         torch._C._pop_torch_function_stack()

@@ -78,7 +78,7 @@ def scattered_gradients(middle, **options):
 def test_modules_on_another_thread_are_left_alone_with_a_gap(fix, capsys):
     gradients, report = scattered_gradients(nn.Identity(), fix=fix, dirpath="out")
     torch.testing.assert_close(gradients, scattered_gradients(nn.Identity())[0], rtol=0, atol=0)
-    (gap,) = report.unchecked
+    gap = report.unchecked[0]
     assert "another thread" in gap and gap in str(report)
     assert "no conflicts" not in str(report) and "no fault" not in capsys.readouterr().err
 

@@ -11,7 +11,7 @@ import fsspec
 import lightning as L
 import pytest
 import torch
-from support import Net, assert_same, fit
+from support import Net, assert_same, fit, needs_eager_replay
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from lightning_inplace import InplaceGuard, Report
@@ -41,7 +41,9 @@ def activated(self, x, y):
     return self.loss(self.activation(self.first(x)), y)
 
 
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "is_compiled", [False, pytest.param(True, marks=[pytest.mark.slow, needs_eager_replay])], ids=["eager", "compiled"]
+)
 def test_a_checkpoints_patch_lapses_once_the_source_is_fixed(is_compiled):
     def train(line, *callbacks, **options):
         calls, function = [], activation_with(line)

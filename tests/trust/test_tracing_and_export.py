@@ -38,11 +38,14 @@ def add_graph(module, x):
     return [(node.name, node.op, list(node.input)) for node in EventAccumulator(folder).Reload().Graph().node]
 
 
+HAS_TWO_EXPORTERS = torch.__version__ >= "2.5"
+
+
 def onnx_export(module, x, dynamo=True):
     onnx = pytest.importorskip("onnx")
     pytest.importorskip("onnxscript")
     path = Path(tempfile.mkdtemp(dir="."), "body.onnx")
-    torch.onnx.export(module, (x,), path, dynamo=dynamo, verbose=False)
+    torch.onnx.export(module, (x,), str(path), verbose=False, **({"dynamo": dynamo} if HAS_TWO_EXPORTERS else {}))
     graph = onnx.load(path).graph
     nodes = [(node.op_type, list(node.input), list(node.output)) for node in graph.node]
     return nodes, {each.name: onnx.numpy_helper.to_array(each).tolist() for each in graph.initializer}

@@ -337,7 +337,7 @@ def test_a_graph_from_before_the_block_is_not_called_checked(loss_is_older):
     with track() as tracker:
         hidden.data.round_()
         (loss if loss_is_older else hidden.sum()).backward()
-    assert ["from before the tracked code" in gap for gap in tracker.report.unchecked] == [True]
+    assert ["from outside the tracked code" in gap for gap in tracker.report.unchecked] == [True]
 
 
 def test_code_between_two_blocks_is_not_called_checked():
@@ -346,7 +346,7 @@ def test_code_between_two_blocks_is_not_called_checked():
     hidden.data.round_()
     with tracker:
         hidden.sum().backward()
-    assert ["from before the tracked code" in gap for gap in tracker.report.unchecked] == [True]
+    assert ["from outside the tracked code" in gap for gap in tracker.report.unchecked] == [True]
 
 
 def test_an_older_graph_that_backward_never_reaches_is_no_gap():

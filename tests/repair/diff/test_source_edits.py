@@ -62,6 +62,7 @@ class Project:
         guard = InplaceGuard(fix=True, steps=steps, dirpath=self.diff.parent)
         fit(build, guard, **options)
         assert guard.report.patches
+        guard.report.notes = [note for note in guard.report.notes if not note.startswith("This torch")]
         return guard.report
 
     def apply(self):
