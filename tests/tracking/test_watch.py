@@ -122,6 +122,8 @@ MIDDLES = [bonus, through_views, stale_index, beside_a_data_write, with_a_penalt
 
 @pytest.mark.parametrize("middle", [*MIDDLES, into_a_checkpoint])
 def test_a_late_error_names_both_lines(middle):
+    if middle is stale_index and torch.__version__ < "2.10":
+        pytest.skip("this torch does not show which of several saved indexes is stale")
     error = failure(middle)
     assert_located(error.conflicts, middle)
     assert not any(conflict.possible for conflict in error.conflicts)
