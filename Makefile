@@ -26,7 +26,7 @@ lint: .venv/dev.installed
 bench: .venv/dev.installed
 	.venv/bin/python benchmarks/run.py
 
-# Not run by CI. They need micromamba, since conda-forge has small CPU builds of each torch.
+# Not run by CI. They need micromamba. The newest torch comes from pip, and is a download of several GB.
 compat: compat-oldest compat-newest
 
 compat-oldest: | .venv-oldest/bin/python
@@ -34,14 +34,14 @@ compat-oldest: | .venv-oldest/bin/python
 	.venv-oldest/bin/python $(PYTEST)
 
 compat-newest: | .venv-newest/bin/python
-	.venv-newest/bin/python -m pip install --quiet --upgrade lightning pytorch-lightning --editable ".[dev]"
+	.venv-newest/bin/python -m pip install --quiet --upgrade torch lightning pytorch-lightning --editable ".[dev]"
 	.venv-newest/bin/python $(PYTEST)
 
 .venv-oldest/bin/python:
 	$(CONDA) --prefix ./.venv-oldest python=3.10 pytorch-cpu=2.3 "numpy<2" pip
 
 .venv-newest/bin/python:
-	$(CONDA) --prefix ./.venv-newest python=3.14 pytorch-cpu pip
+	$(CONDA) --prefix ./.venv-newest python=3.14 pip
 
 .venv/bin/python:
 	@$(PYTHON) -m venv .venv
