@@ -37,7 +37,7 @@ class Names:
         self._known: dict[int, tuple[weakref.ref[Module], ModuleInfo]] = {}
         self._by_name: dict[str, weakref.ref[Module]] = {}
         self._infos: dict[str, ModuleInfo] = {}
-        self._roots: list[str] = []
+        self._roots: list[str] = []  # a name stays when its model is gone, since a graph can outlive the model
         self._devices: dict[torch.device, None] = {}
         self._searches_left = _MOST_SEARCHES
         self._model = None if model is None else unwrapped(model)
@@ -46,7 +46,6 @@ class Names:
 
     def refresh(self, label: bool = True) -> None:
         """Takes in modules that were added since, and with `label`, the storages that parameters have moved to."""
-        self._roots = [name for name in self._roots if self.module(name) is not None]
         self._forget_the_dead()
         self._devices = {} if label else self._devices
         for name, root in self.roots().items():
@@ -97,7 +96,7 @@ class Names:
         return name in self._roots
 
     def parent_name(self, name: str) -> str | None:
-        return None if self.is_root(name) else name.rpartition(".")[0]
+        return None if not name or self.is_root(name) else name.rpartition(".")[0]
 
     def devices(self) -> list[torch.device]:
         """Those of the parameters, when they were last labelled."""

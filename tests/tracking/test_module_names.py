@@ -60,3 +60,12 @@ def test_two_models_of_one_class_are_told_apart():
 def test_a_model_beside_the_given_one_is_named_by_its_class():
     actor, critic = Actor(), Critic()
     assert names_in(lambda x: critic(actor(x)), actor) == [("Critic.body.0", "Critic.body.1"), ("body.0", "body.1")]
+
+
+@pytest.mark.parametrize("steps", [0, None])
+def test_a_model_that_is_gone_before_its_backward_is_still_named(steps):
+    with pytest.raises(InplaceError) as caught, track(steps=steps):
+        nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Dropout(inplace=True))(torch.randn(2, 8)).sum().backward()
+    assert [(each.save.module, each.write.module) for each in caught.value.conflicts] == [
+        ("Sequential.1", "Sequential.2")
+    ]
