@@ -45,7 +45,7 @@ class Reporting:
         self._front_end, self._sites, self._patches, self._uses = front_end, sites, patches, uses
         self._profiler, self._ranks, self._gaps = profiler, ranks, gaps
         self._offer, self._check_silent = "" if options.fix else front_end.fix_option, options.check_silent
-        self._ignore = options.ignore
+        self._ignore, self._is_strict = options.ignore, options.strict
         self._publisher: Publisher | None = None
         self.report = Report(script=os.path.basename(sys.argv[0]) if sys.argv else "", has_ended=False)
         self.diff_bytes = b""
@@ -97,7 +97,7 @@ class Reporting:
             self.add_notes(self._profiler.notes)
         lacks_backward = report.tracked_batches and not (self._uses.saw_backward or report.error)
         report.unchecked = [*self._gaps.sentences, *([_NO_BACKWARD] if lacks_backward else [])]
-        report.status = _status_of(report).value
+        report.status = _status_of(report, self._is_strict).value
         return report
 
     def chart(self, step: int) -> None:
@@ -138,9 +138,10 @@ def open_silent(conflicts: list[Conflict]) -> list[Conflict]:
     return [conflict for conflict in conflicts if conflict.silent and conflict.is_open]
 
 
-def _status_of(report: Report) -> Status:
+def _status_of(report: Report, is_strict: bool) -> Status:
+    """A strict job has failed as soon as any rank has a silent fault, before that rank has raised."""
     still_open = [conflict for conflict in report.conflicts if conflict.is_open]
-    if report.error or any(not conflict.silent for conflict in still_open):
+    if report.error or any(is_strict or not conflict.silent for conflict in still_open):
         return Status.FAILED
     if still_open:
         return Status.WARNED

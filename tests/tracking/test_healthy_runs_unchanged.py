@@ -193,7 +193,7 @@ def views_made_without_grad(self, x, y):
         checkpoints,
         users_hooks,
         unusual_tensors,
-        pytest.param(users_modes_and_subclasses, marks=needs_torch("2.4", "a subclass under a dispatch mode")),
+        pytest.param(users_modes_and_subclasses, marks=needs_torch("2.7", "a subclass under a dispatch mode")),
         pytest.param(scripted, marks=needs_torchscript),
         swaps_data_and_back,
         catches_the_error_itself,

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from following import outcome, run, written
-from support import Net, assert_located, assert_same, fit, marked, needs_torch
+from support import Net, assert_located, assert_same, fit, marked, needs_torch, needs_torchscript
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -339,6 +339,7 @@ def test_compiled_code_stays_compiled():
 
 
 @pytest.mark.parametrize("steps", [0, 2])
+@needs_torchscript
 def test_a_traced_module_trains_as_it_does_untracked(steps):
     def trained(context):
         torch.manual_seed(0)
