@@ -36,7 +36,7 @@ from lightning_inplace.tracking.own_copies import own_bytes
 from lightning_inplace.tracking.places import Call
 from lightning_inplace.tracking.records import Owner, Save, Storage, Write
 
-_MOST_POINTS = 200_000
+_MOST_POINTS = 40_000  # each takes about 5 KiB, mostly in the profiler that shows the allocations
 _POINTS_BETWEEN_COUNTS = 200
 _PLAIN_VIEWS = ("View", "UnsafeView", "Reshape", "Permute", "Transpose")
 _IN_OPTIMIZER = object()

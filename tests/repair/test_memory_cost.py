@@ -52,9 +52,10 @@ def in_a_plain_loop(is_faulty, steps=None):
             optimizer.step()
 
 
-pytestmark = pytest.mark.parametrize("train", [under_lightning, in_a_plain_loop])
+both_loops = pytest.mark.parametrize("train", [under_lightning, in_a_plain_loop])
 
 
+@both_loops
 def test_a_write_to_a_tensor_that_nothing_has_saved_costs_no_copy(train):
     def count(steps):
         return sum(size >= ACTIVATION_BYTES for size in allocations_of(lambda: train(False, steps)))
@@ -62,8 +63,14 @@ def test_a_write_to_a_tensor_that_nothing_has_saved_costs_no_copy(train):
     assert count(steps=10) == count(steps=None) > 3 * DEPTH
 
 
+@both_loops
 @pytest.mark.parametrize("steps", [1, 10])
 def test_the_peak_is_within_a_tenth_of_the_corrected_codes(train, steps):
     corrected = peak_of(lambda: train(False))
     assert corrected > DEPTH * ACTIVATION_BYTES
     assert peak_of(lambda: train(True, steps)) <= 1.1 * corrected
+
+
+def test_a_replay_does_not_keep_the_failed_attempts_graph():
+    corrected = peak_of(lambda: under_lightning(False))
+    assert peak_of(lambda: fit(lambda: Deep(True), InplaceGuard(fix=True, steps=0), data=[0, 1, 2])) <= 1.1 * corrected

@@ -43,6 +43,8 @@ class Attempt:
         error: BaseException | None = self.error
         while error is not None:
             traceback.clear_frames(error.__traceback__)
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                frame.f_locals  # noqa: B018 - before Python 3.13, an earlier look left a copy, which this renews
             error = error.__context__
 
 
