@@ -1,10 +1,15 @@
 """What happens when this package's own code fails: the run goes on, and the report says what was not checked."""
 
+import inspect
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
+
+from lightning_inplace.origins import is_ours
 
 log = logging.getLogger("lightning_inplace")
 
@@ -31,6 +36,10 @@ class Gaps:
     def internal_error(self, task: str) -> None:
         """Call this while handling the exception. `task` completes "could not ..."."""
         error = sys.exc_info()[1]
+        if error is not None and _is_from_signal_handler(error):
+            self.records_are_unreliable = True
+            self.add(f"A signal handler raised {type(error).__name__} before lightning-inplace could {task}.")
+            raise error
         if os.environ.get(RAISE_VARIABLE):
             raise InternalError(f"lightning-inplace could not {task}") from error
         self.records_are_unreliable = True
@@ -53,4 +62,24 @@ def logging_io_errors(task: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if _is_from_signal_handler(error):
+            raise
         log.warning("lightning-inplace could not %s: %s: %s", task, type(error).__name__, error)
+
+
+def _is_from_signal_handler(error: BaseException) -> bool:
+    """A handler runs on top of whatever code the signal interrupts, but its exception is meant for the user's code.
+
+    It may have removed itself by now, so it is known by its arguments: a signal's number and the interrupted frame.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for interrupted, frame in pairwise(frames):
+        if is_ours(frame.f_code):
+            continue
+        names, starred, _, variables = inspect.getargvalues(frame)
+        arguments = [variables.get(name) for name in names]
+        if starred and type(variables.get(starred)) is tuple:
+            arguments += variables[starred]
+        if any(isinstance(number, int) and following is interrupted for number, following in pairwise(arguments)):
+            return True
+    return False
