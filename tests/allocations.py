@@ -1,5 +1,6 @@
 """Tensor memory on the CPU, as torch.profiler sees it."""
 
+import gc
 from itertools import accumulate
 
 from torch.profiler import ProfilerActivity, profile
@@ -11,6 +12,7 @@ def _start(event):
 
 def allocations_of(work):
     """The size of each allocation in order, with a negative size for each release."""
+    gc.collect()  # otherwise the release of an earlier run's garbage could be counted here
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
