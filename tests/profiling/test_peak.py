@@ -66,7 +66,6 @@ def fit(build, *callbacks, is_manual=False, **options):
 @pytest.mark.parametrize("build", [memory_models.convnext, memory_models.wide])
 def test_the_peak_under_a_trainer_leaves_out_what_is_kept_for_a_replay(build, options):
     fit(build, guard := InplaceGuard(fix=True), **options)
-    gc.collect()
     assert guard.report.memory.peak_bytes == pytest.approx(peak_of(lambda: fit(build, **options)), rel=0.05)
 
 
