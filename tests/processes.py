@@ -1,5 +1,6 @@
 """Runs scripts in other processes. A time limit only turns a hang into a failure."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,25 +46,45 @@ def torchrun(*arguments, succeeds=True):
     return run(sys.executable, "-m", "torch.distributed.run", *options, *arguments, succeeds=succeeds)
 
 
-def forked_command(*arguments):
-    """`lightning-inplace ARGUMENTS`, in a process that has already imported torch. Returns its status and stderr."""
+def forked_python(*arguments):
+    """`python SCRIPT ...` or `python -m MODULE ...`, in a process that has already imported torch.
+
+    It returns a `CompletedProcess`. Start-up and shutdown are not Python's own, so a test of those needs `run`.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_SLOW_IMPORTS)
-    process = context.Process(target=_command, args=(arguments, dict(os.environ)))
-    process.start()
-    process.join(TIME_LIMIT)
-    process.kill()
-    return process.exitcode, Path("stderr.txt").read_text()
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, "stdout"), Path(folder, "stderr")]
+        process = context.Process(target=_python, args=(list(map(str, arguments)), dict(os.environ), outputs))
+        process.start()
+        process.join(TIME_LIMIT)
+        process.kill()
+        return subprocess.CompletedProcess(arguments, process.exitcode, *(path.read_text() for path in outputs))
 
 
-def _command(arguments, environment):
+def forked_command(*arguments):
+    """`lightning-inplace ARGUMENTS`, in a process that has already imported torch. Returns its status and stderr."""
+    result = forked_python("-m", "lightning_inplace", *arguments)
+    return result.returncode, result.stderr
+
+
+def _python(arguments, environment, outputs):
+    gc.freeze()  # a collection would walk, and so copy, all that was imported before the fork
     os.environ.clear()
     os.environ.update(environment)
-    with open("stderr.txt", "w") as log:
-        os.dup2(log.fileno(), 2)
+    for descriptor, path in enumerate(outputs, 1):
+        with path.open("w") as file:
+            os.dup2(file.fileno(), descriptor)
     sys.modules["torch"].set_num_threads(1)
-    sys.argv = ["lightning-inplace", *arguments]
-    runpy.run_module("lightning_inplace", run_name="__main__")
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(sys.argv[0], run_name="__main__")
+    else:
+        sys.argv = arguments
+        script = Path(arguments[0]).resolve()
+        sys.path.insert(0, str(script.parent))
+        runpy.run_path(str(script), run_name="__main__")
 
 
 def apply_diff(path):

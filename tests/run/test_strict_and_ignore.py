@@ -183,7 +183,6 @@ def test_a_guard_pickled_without_the_options_still_runs():
     assert guard.report.status == "ok"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 def test_the_strict_command_exits_with_an_error(loop):
     Path("train.py").write_text(SCRIPT + LOOPS[loop])

@@ -10,11 +10,9 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
-from processes import torchrun
+from processes import forked_python, torchrun
 
 from lightning_inplace import Report
-
-pytestmark = pytest.mark.slow
 
 COMMAND = [str(Path(sys.executable).with_name("lightning-inplace"))]
 AS_MODULE = [sys.executable, "-m", "lightning_inplace"]
@@ -82,6 +80,11 @@ def write(path, source):
 
 def run(*command, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=300)
+
+
+def forked(*arguments):
+    """The command, for a test that is not about how the script starts or ends."""
+    return forked_python("-m", "lightning_inplace", *arguments)
 
 
 def reports():
@@ -186,6 +189,7 @@ def test_a_script_without_torch_leaves_no_files():
 
 
 @pytest.mark.parametrize("watch", ["--watch", "--no-watch"])
+@pytest.mark.slow
 def test_a_clean_script_ends_bit_for_bit_as_under_python(watch):
     write(
         "train.py",
@@ -204,6 +208,7 @@ def test_a_clean_script_ends_bit_for_bit_as_under_python(watch):
     assert {"Sequential", "Sequential.3"} <= {layer.name for layer in report.layers}
 
 
+@pytest.mark.slow
 def test_a_fault_is_diagnosed_and_published():
     write("train.py", RUN_LOOP)
     result = run(*COMMAND, "--dirpath", "out", "train.py", "2")
@@ -221,7 +226,7 @@ def test_a_fault_is_diagnosed_and_published():
 
 def test_a_plain_script_is_repaired():
     write("train.py", LOOP + "print([each.tolist() for each in train(int(sys.argv[1])).state_dict().values()])\n")
-    twin, result = run(sys.executable, "train.py", "0"), run(*COMMAND, "--fix", "--dirpath", "out", "train.py", "2")
+    twin, result = forked_python("train.py", "0"), forked("--fix", "--dirpath", "out", "train.py", "2")
     assert result.returncode == 0, result.stderr
     assert result.stdout == twin.stdout
     assert "out/report.json" in result.stderr
@@ -231,18 +236,18 @@ def test_a_plain_script_is_repaired():
 
 def test_a_late_error_names_the_steps_that_would_catch_it():
     write("train.py", RUN_LOOP)
-    late = run(*COMMAND, "--no-watch", "--steps", "4", "train.py", "5")
+    late = forked("--no-watch", "--steps", "4", "train.py", "5")
     assert late.returncode == 1
     assert "--steps 5 would track it" in late.stderr
     assert (Report.load("inplace").status, Report.load("inplace").conflicts) == ("failed", [])
 
-    run(*COMMAND, "--steps", "5", "train.py", "5")
+    forked("--steps", "5", "train.py", "5")
     assert [conflict.write.module for conflict in Report.load("inplace/run_2").conflicts] == ["Sequential.2"]
 
 
 def test_an_error_that_the_script_turns_into_an_exit_is_still_explained():
     write("train.py", LOOP + "try:\n    train(1)\nexcept RuntimeError:\n    sys.exit(3)\n")
-    result = run(*COMMAND, "--steps", "0", "train.py")
+    result = forked("--steps", "0", "train.py")
     assert result.returncode == 3
     assert "--steps 1 would track it" in result.stderr
 
@@ -260,7 +265,7 @@ def test_the_window_does_not_end_in_the_middle_of_a_graph():
         score.backward()
         """,
     )
-    result = run(*COMMAND, "--steps", "1", "train.py")
+    result = forked("--steps", "1", "train.py")
     assert result.returncode == 1
     assert "InplaceError" in result.stderr
     report = Report.load("inplace")
@@ -269,10 +274,11 @@ def test_the_window_does_not_end_in_the_middle_of_a_graph():
 
 def test_a_script_may_have_a_tracker_of_its_own():
     write("train.py", "from lightning_inplace import track\n" + LOOP + "with track():\n    train(1)\n")
-    assert run(*COMMAND, "train.py").returncode == 1
+    assert forked("train.py").returncode == 1
     assert [conflict.write.module for conflict in Report.load("inplace").conflicts] == ["Sequential.2"]
 
 
+@pytest.mark.slow
 def test_another_error_still_leaves_the_report():
     write("train.py", LOOP + "train(None, steps=2)\nraise ValueError('no more data')\n")
     result = run(*COMMAND, "train.py")
@@ -280,6 +286,7 @@ def test_another_error_still_leaves_the_report():
     assert Report.load("inplace").tracked_batches == 2
 
 
+@pytest.mark.slow
 def test_a_trainers_guard_takes_over():
     write("train.py", LIGHTNING)
     result = run(*COMMAND, "--fix", "--steps", "2", "--dirpath", "out", "train.py")
@@ -290,6 +297,7 @@ def test_a_trainers_guard_takes_over():
     assert [patch.site.module for patch in report.patches] == ["net.2"]
 
 
+@pytest.mark.slow
 def test_each_worker_of_torch_multiprocessing_is_tracked():
     write(
         "train.py",
@@ -308,6 +316,7 @@ def test_each_worker_of_torch_multiprocessing_is_tracked():
     assert {folder: Report.load(folder).tracked_batches for folder in reports()} == {"inplace": 2, "inplace/rank_1": 3}
 
 
+@pytest.mark.slow
 def test_ranks_under_torchrun_share_one_report():
     write(
         "train.py",

@@ -7,8 +7,6 @@ from processes import apply_diff, forked_command
 
 from lightning_inplace import Report
 
-pytestmark = pytest.mark.slow
-
 START = """
 import torch
 from lightning_inplace import track

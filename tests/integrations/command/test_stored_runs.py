@@ -10,8 +10,6 @@ import pytest
 
 from lightning_inplace.report import Conflict, Layer, Memory, Report, Site
 
-pytestmark = pytest.mark.slow
-
 COMMAND = Path(sys.executable).with_name("lightning-inplace")
 RELEASED = Path(__file__).parents[2] / "data" / "report-format-1.json"
 

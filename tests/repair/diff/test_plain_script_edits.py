@@ -8,8 +8,6 @@ import pytest
 import torch
 from processes import apply_diff, forked_command
 
-pytestmark = pytest.mark.slow
-
 SCRIPT = """\
 import torch
 from torch import nn
