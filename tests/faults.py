@@ -81,7 +81,7 @@ class ReusedScratch(Fault):
     kind = "out_argument"
 
     def middle(self, x):
-        noise = torch.rand(4)
+        noise = torch.rand(4, device=x.device)
         hidden = x * noise  # saves
         return hidden + torch.neg(noise, out=None if self.fixed else noise)  # writes
 

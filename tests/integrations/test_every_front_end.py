@@ -1,6 +1,7 @@
 """The table of faults against each front end. The reference is the corrected model in the same loop, with no tool."""
 
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
 import faults
@@ -27,9 +28,14 @@ class Wrapper(L.LightningModule):
 
 
 # Each front end trains a model and returns its state. With no options, the tool is left out.
-def guard(fault, fixed, **options):
+def guard(fault, fixed, accelerator="cpu", **options):
     callbacks = [InplaceGuard(dirpath="out", **options)] if options else []
-    return faults.state_of(fit(lambda: Wrapper(fault, fixed), *callbacks, data=batches(faults.STEPS)).model)
+    run = fit(lambda: Wrapper(fault, fixed), *callbacks, data=batches(faults.STEPS), accelerator=accelerator, devices=1)
+    return faults.state_of(run.model)
+
+
+def guard_on_cuda(fault, fixed, **options):
+    return guard(fault, fixed, "cuda", **options), torch.cuda.get_rng_state()
 
 
 def tracked(model, options):
@@ -41,6 +47,13 @@ def plain_loop(fault, fixed, **options):
     with tracked(model, options):
         faults.train(model, optimizer)
     return faults.state_of(model)
+
+
+def plain_loop_on_cuda(fault, fixed, **options):
+    model, optimizer = faults.build(fault, fixed)
+    with tracked(model.cuda(), options):
+        faults.train(lambda x, y: model(x.cuda(), y.cuda()), optimizer)
+    return faults.state_of(model), torch.cuda.get_rng_state()
 
 
 def fabric(fault, fixed, **options):
@@ -74,9 +87,25 @@ def command(fault, fixed, **options):
     return torch.load("result.pt")
 
 
-pytestmark = pytest.mark.parametrize(
-    "front_end", [guard, plain_loop, fabric, accelerate, pytest.param(command, marks=pytest.mark.slow)]
-)
+# These three share the plain loop's engine, so each gets two faults that are repaired and one that is not.
+SAMPLES = {
+    fabric: [faults.Residual, faults.CheckpointInput, faults.ClippedWeight],
+    accelerate: [faults.DropoutFlag, faults.CustomFunction, faults.ClippedWeight],
+    command: [faults.DropoutFlag, faults.RunningScale, faults.ScaledChunk],
+}
+
+
+def in_each_front_end(table):
+    cases = [(front_end, fault) for front_end in (guard, plain_loop) for fault in table]
+    cases += [(front_end, fault) for front_end, sample in SAMPLES.items() for fault in sample if fault in table]
+    for front_end in (guard_on_cuda, plain_loop_on_cuda):
+        cases += [pytest.param(front_end, fault, marks=pytest.mark.cuda) for fault in table]
+    return pytest.mark.parametrize(("front_end", "fault"), cases)
+
+
+@cache
+def twin(front_end, fault):
+    return front_end(fault, True)
 
 
 def assert_names_the_fault(report, fault):
@@ -91,7 +120,7 @@ def is_framework(file):
     return bool({"torch", "lightning", "accelerate", "lightning_inplace"} & set(Path(file).parts))
 
 
-@pytest.mark.parametrize("fault", faults.FAULTS)
+@in_each_front_end(faults.FAULTS)
 def test_it_is_diagnosed(front_end, fault):
     with pytest.raises(RuntimeError, match=r"in-?place"):
         front_end(fault, False)
@@ -107,7 +136,7 @@ def test_it_is_diagnosed(front_end, fault):
     assert {(each.patchable, each.repaired) for each in report.conflicts} == {(is_patchable, False)}
 
 
-@pytest.mark.parametrize("fault", faults.FAULTS)
+@in_each_front_end(faults.FAULTS)
 def test_the_watch_alone_names_the_lines(front_end, fault):
     with pytest.raises((InplaceError, CommandFailed)) as caught:
         front_end(fault, False, steps=0, fix=False, watch=True)
@@ -117,9 +146,9 @@ def test_the_watch_alone_names_the_lines(front_end, fault):
     assert (report.status, report.tracked_batches) == ("failed", 0)
 
 
-@pytest.mark.parametrize("fault", faults.REPAIRABLE)
+@in_each_front_end(faults.REPAIRABLE)
 def test_it_is_repaired_in_the_tracked_steps_and_after_them(front_end, fault):
-    torch.testing.assert_close(front_end(fault, False, steps=2, fix=True), front_end(fault, True), rtol=0, atol=0)
+    torch.testing.assert_close(front_end(fault, False, steps=2, fix=True), twin(front_end, fault), rtol=0, atol=0)
     report = Report.load("out")
     assert_names_the_fault(report, fault)
     assert (report.status, report.tracked_batches, report.error) == ("repaired", 2, "")
@@ -127,7 +156,7 @@ def test_it_is_repaired_in_the_tracked_steps_and_after_them(front_end, fault):
     assert list(Path("out").glob("events.out.tfevents.*"))
 
 
-@pytest.mark.parametrize("fault", faults.FOR_THE_AUTHOR)
+@in_each_front_end(faults.FOR_THE_AUTHOR)
 def test_what_only_the_author_can_decide_is_not_repaired(front_end, fault):
     with pytest.raises((InplaceError, CommandFailed), match=r"not\s+repaired"):
         front_end(fault, False, steps=2, fix=True)
@@ -136,9 +165,9 @@ def test_what_only_the_author_can_decide_is_not_repaired(front_end, fault):
     assert (report.status, report.patches, report.diff) == ("failed", [], "")
 
 
-@pytest.mark.parametrize("fault", faults.FAULTS)
+@in_each_front_end(faults.FAULTS)
 def test_the_corrected_model_is_left_alone(front_end, fault):
-    torch.testing.assert_close(front_end(fault, True, steps=2, fix=True), front_end(fault, True), rtol=0, atol=0)
+    torch.testing.assert_close(front_end(fault, True, steps=2, fix=True), twin(front_end, fault), rtol=0, atol=0)
     report = Report.load("out")
     assert (report.status, report.tracked_batches, report.conflicts, report.patches) == ("ok", 2, [], [])
     assert not Path("out/fix.diff").exists()

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from lightning_inplace import InplaceGuard, track
 from lightning_inplace._torch.hook_stack import top_hooks
 
+pytestmark = pytest.mark.also_on_device_thread
+
 
 def is_intercepted():
     has_hooks = top_hooks() is not None

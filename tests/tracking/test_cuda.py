@@ -11,9 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_inplace import InplaceError, InplaceGuard, track
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.cuda
 GPU = {"accelerator": "cuda", "devices": 1}
-needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 def shifted(self, x):
@@ -48,17 +47,40 @@ class Spin(nn.Module):
         return x + 1
 
 
-def test_device_time_and_allocator_figures():
-    model = nn.Sequential(nn.Linear(128, 128), Spin(), nn.Tanh()).cuda()
+def report_of_a_warm_step(*layers):
+    model = nn.Sequential(*layers).cuda()
     model(torch.ones(128, 128, device="cuda")).sum().backward()
-    torch.empty(1 << 26, device="cuda")
-    peak = torch.cuda.max_memory_allocated()
     with track(model) as tracker:
         model(torch.ones(128, 128, device="cuda")).sum().backward()
-    layers = {layer.name: layer for layer in tracker.report.layers}
-    assert max(layers, key=lambda name: layers[name].own_forward_ms) == "1"
-    assert layers["2"].allocated_bytes == 128 * 128 * 4
-    assert tracker.report.peak_allocated_bytes == torch.cuda.max_memory_allocated() == peak
+    return tracker.report
+
+
+@pytest.mark.cuda(real="a kernel that outlasts its call")
+def test_a_layers_time_is_the_devices():
+    report = report_of_a_warm_step(nn.Linear(128, 128), Spin(), nn.Tanh())
+    assert max(report.layers, key=lambda layer: layer.own_forward_ms).name == "1"
+
+
+def test_the_allocators_figures_are_read_and_never_reset():
+    torch.empty(1 << 26, device="cuda")
+    peak = torch.cuda.max_memory_allocated()
+    report = report_of_a_warm_step(nn.Linear(128, 128), nn.Tanh())
+    assert {layer.name: layer.allocated_bytes for layer in report.layers}["1"] == 128 * 128 * 4
+    assert report.peak_allocated_bytes == torch.cuda.max_memory_allocated() == peak
+
+
+def test_running_out_of_memory_is_the_users_error_and_is_reported(limit_cuda_memory):
+    def step(self, x, y):
+        hidden = self.first(x)
+        if self.index == 1:
+            limit_cuda_memory(64 << 20)
+            hidden = hidden.repeat(1 << 22, 1)
+        return hidden.sum()
+
+    guard = InplaceGuard()
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        fit(lambda: Net(step), guard, **GPU)
+    assert (guard.report.memory.ran_out, guard.report.conflicts) == (True, [])
 
 
 class Doubling(nn.Module):
@@ -99,6 +121,7 @@ class OnASideStream(Doubling):
         return result
 
 
+@pytest.mark.cuda(real="side streams")
 @pytest.mark.parametrize("check_silent", [False, True])
 def test_a_backup_made_on_a_side_stream_is_read_only_once_it_is_there(check_silent):
     model, x = built(OnASideStream, is_faulty=True)
@@ -109,6 +132,7 @@ def test_a_backup_made_on_a_side_stream_is_read_only_once_it_is_there(check_sile
     assert tracker.report.status == "repaired"
 
 
+@pytest.mark.cuda(real="graph capture")
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_a_step_captured_in_a_cuda_graph(is_faulty):
     (model, x), graph, stream = built(Doubling, is_faulty), torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -160,6 +184,7 @@ class MaskedAttention(Doubling):
         return result
 
 
+@pytest.mark.cuda(real="its attention kernel")
 def test_a_repaired_attention_mask_keeps_its_padded_strides():
     model, x = built(MaskedAttention, is_faulty=True)
     with track(model, fix=True) as tracker:
@@ -183,7 +208,7 @@ class OnTwoDevices(nn.Module):
         return sum(results)
 
 
-@needs_two_gpus
+@pytest.mark.cuda(devices=2)
 @pytest.mark.parametrize("is_faulty", [False, True])
 @pytest.mark.parametrize("reentrant", [None, True, False], ids=["plain", "reentrant", "non-reentrant"])
 def test_a_model_on_two_devices(reentrant, is_faulty):
@@ -195,13 +220,15 @@ def test_a_model_on_two_devices(reentrant, is_faulty):
 
     results, tracker = train(is_faulty, is_tracked=True)
     torch.testing.assert_close(results, train(is_faulty=False, is_tracked=False)[0], rtol=0, atol=0)
-    assert (tracker.report.status, tracker.report.unchecked) == ("repaired" if is_faulty else "ok", [])
-    if is_faulty:
+    # A non-reentrant checkpoint stops recomputing at the last save, so the write after it never reaches backward.
+    needs_repair = is_faulty and reentrant is not False
+    assert (tracker.report.status, tracker.report.unchecked) == ("repaired" if needs_repair else "ok", [])
+    if needs_repair:
         assert_located(tracker.report.conflicts, Doubling)
         assert {conflict.write.module for conflict in tracker.report.conflicts} == {"branches.0", "branches.1"}
 
 
-@needs_two_gpus
+@pytest.mark.cuda(devices=2, real="the copies between devices that DataParallel makes")
 def test_data_parallel_is_left_alone_with_a_gap():
     def parallel(is_faulty):
         return nn.DataParallel(Doubling(is_faulty), device_ids=[0, 1])

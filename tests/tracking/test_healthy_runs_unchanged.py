@@ -21,6 +21,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_inplace import InplaceGuard, InplaceWarning, track
 
+pytestmark = pytest.mark.also_on_device_thread
+
 
 def assert_left_alone(build, **options):
     reference = fit(build, **options)

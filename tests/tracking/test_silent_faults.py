@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_inplace import InplaceGuard, InplaceWarning, track
 
+pytestmark = pytest.mark.also_on_device_thread
+
 
 def lost_on_a_list(self, x, y):
     hidden = self.first(x)

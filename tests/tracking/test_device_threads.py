@@ -1,4 +1,4 @@
-"""Tests that need the engine's device threads. `test_device_threads.py` runs them with `-p device_threads`."""
+"""On a GPU, backward runs on the engine's own threads, one for each device."""
 
 import sys
 import threading
@@ -13,18 +13,15 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_inplace import InplaceError, track
 
+pytestmark = pytest.mark.cuda
+on_two_devices = pytest.mark.cuda(devices=2)
 both_kinds = pytest.mark.parametrize("reentrant", [True, False], ids=["reentrant", "non-reentrant"])
 PATIENCE = 60  # seconds, and only to turn a hang into a failure
 
 
-@pytest.fixture
-def two_devices(monkeypatch):
-    monkeypatch.setattr(torch.autograd.Variable._execution_engine, "splits_roots", True)
-
-
 def test_a_hook_runs_on_another_thread_with_no_frame_beneath_it():
     seen = []
-    leaf = torch.ones(2, requires_grad=True)
+    leaf = torch.ones(2, device="cuda", requires_grad=True)
     leaf.register_hook(lambda gradient: seen.append((threading.get_ident(), sys._getframe().f_back)))
     (3 * leaf).sum().backward()
     ((thread, beneath),) = seen
@@ -33,14 +30,15 @@ def test_a_hook_runs_on_another_thread_with_no_frame_beneath_it():
     assert leaf.grad.tolist() == [3, 3]
 
 
-def test_two_roots_run_on_two_threads_at_once(two_devices):
+@on_two_devices
+def test_two_roots_run_on_two_threads_at_once():
     meeting, threads = threading.Barrier(2, timeout=PATIENCE), set()
 
     def meet(gradient):
         threads.add(threading.get_ident())
         meeting.wait()
 
-    leaves = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    leaves = [torch.ones(2, device=f"cuda:{index}", requires_grad=True) for index in range(2)]
     for leaf in leaves:
         leaf.register_hook(meet)
     torch.autograd.backward([leaf.sum() for leaf in leaves])
@@ -65,30 +63,34 @@ def train_branches(reentrant, is_faulty=False, **options):
     torch.manual_seed(0)
     meeting = threading.Barrier(2, timeout=PATIENCE)
     branches = nn.ModuleList(
-        nn.Sequential(*(Layer(is_faulty, meeting) for _ in range(3)), nn.Linear(16, 16)) for _ in range(2)
+        nn.Sequential(*(Layer(is_faulty, meeting) for _ in range(3)), nn.Linear(16, 16)).cuda(index)
+        for index in range(2)
     )
     optimizer = torch.optim.SGD(branches.parameters(), lr=0.1)
     recomputed = partial(checkpoint, use_reentrant=reentrant, preserve_rng_state=False)
     with track(branches, **options) if options else nullcontext() as tracker:
         for _ in range(6):
             optimizer.zero_grad()
-            losses = [recomputed(each, torch.randn(8, 16, requires_grad=True)).square().mean() for each in branches]
+            inputs = [torch.randn(8, 16, device=f"cuda:{index}", requires_grad=True) for index in range(2)]
+            losses = [recomputed(each, x).square().mean() for each, x in zip(branches, inputs, strict=True)]
             torch.autograd.backward(losses)
             optimizer.step()
     return branches.state_dict(), tracker and tracker.report
 
 
+@on_two_devices
 @both_kinds
 @pytest.mark.parametrize("fix", [False, True])
-def test_two_healthy_branches_are_left_alone(two_devices, reentrant, fix):
+def test_two_healthy_branches_are_left_alone(reentrant, fix):
     weights, report = train_branches(reentrant, fix=fix)
     torch.testing.assert_close(weights, train_branches(reentrant)[0], rtol=0, atol=0)
     assert (report.status, report.conflicts, report.unchecked) == ("ok", [], [])
 
 
+@on_two_devices
 @both_kinds
 @pytest.mark.parametrize("steps", [None, 2])
-def test_two_faulty_branches_are_repaired(two_devices, reentrant, steps):
+def test_two_faulty_branches_are_repaired(reentrant, steps):
     weights, report = train_branches(reentrant, is_faulty=True, fix=True, steps=steps)
     torch.testing.assert_close(weights, train_branches(reentrant)[0], rtol=0, atol=0)
     assert report.status == "repaired"
@@ -102,10 +104,10 @@ def test_two_faulty_branches_are_repaired(two_devices, reentrant, steps):
 def test_a_gradient_hook_with_no_python_frame(hook):
     def gradient(context):
         torch.manual_seed(0)
-        layer = nn.Linear(4, 4)
+        layer = nn.Linear(4, 4).cuda()
         layer.weight.register_hook(hook)
         with context:
-            layer(torch.randn(3, 4)).square().sum().backward()
+            layer(torch.randn(3, 4, device="cuda")).square().sum().backward()
         return layer.weight.grad
 
     tracker = track(fix=True)
@@ -114,9 +116,10 @@ def test_a_gradient_hook_with_no_python_frame(hook):
 
 
 def test_a_fault_in_recomputed_stock_modules_is_placed_in_the_users_file():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.ReLU(inplace=True), nn.Linear(4, 4))
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.ReLU(inplace=True), nn.Linear(4, 4)).cuda()
+    x = torch.ones(3, 4, device="cuda", requires_grad=True)
     with pytest.raises(InplaceError) as caught, track(model):
-        checkpoint(model, torch.ones(3, 4, requires_grad=True), use_reentrant=True).sum().backward()  # runs
+        checkpoint(model, x, use_reentrant=True).sum().backward()  # runs
     (conflict,) = caught.value.conflicts
     (line,) = marked(test_a_fault_in_recomputed_stock_modules_is_placed_in_the_users_file, "runs")
     assert (conflict.save.module, conflict.save.file, conflict.save.line) == ("1", __file__, line)
