@@ -5,15 +5,24 @@ CONDA := micromamba create --yes --quiet --override-channels --channel conda-for
 OLDEST := "lightning==2.2.*" "pytorch-lightning==2.2.*" "setuptools<80" "numpy<2" "transformers<4.50"
 PYTEST := -m pytest -n 2
 
-.PHONY: demo test test-operators lint bench compat compat-oldest compat-newest
+.PHONY: demo test test-all test-rest test-cuda test-operators lint bench compat compat-oldest compat-newest
 
 demo: .venv/demo.installed
 	@.venv/bin/python examples/demo.py
 
 test: .venv/dev.installed
-	.venv/bin/python $(PYTEST)
+	.venv/bin/python $(PYTEST) -m "not slow"
 
-# `make test` runs a seeded slice of PyTorch's operator samples, and this runs them all.
+test-all: test test-rest
+
+# All that `make test` leaves out: ranks, the browser, compilers, packaging and the simulated devices.
+test-rest: test-cuda
+	.venv/bin/python $(PYTEST) -m slow
+
+test-cuda: .venv/dev.installed
+	.venv/bin/python $(PYTEST) --simulate-cuda
+
+# `make test-all` runs a seeded slice of PyTorch's operator samples, and this runs them all.
 test-operators: .venv/dev.installed
 	ALL_OPERATOR_SAMPLES=1 .venv/bin/python $(PYTEST) tests/trust/test_operators.py
 
