@@ -4,6 +4,7 @@ import os
 import sys
 import sysconfig
 from functools import lru_cache
+from importlib.metadata import distributions
 from pathlib import PurePath
 from types import CodeType, ModuleType
 
@@ -15,7 +16,16 @@ _FRAMEWORKS = (
     *("pytest", "_pytest", "pluggy", "xdist", "execnet", "IPython", "ipykernel"),
 )
 # Hugging Face's models are code that a fault can be in, but its training loop is a framework.
-_TRAINING_LOOPS = (os.path.join("transformers", "trainer"), os.path.join("transformers", "optimization.py"))
+_TRAINING_LOOPS = ("transformers/trainer", "transformers/optimization.py")
+# A source build has no record of its files. It is known by one of them, since a project may use the same name.
+_LANDMARKS = {
+    "torch": "autograd/function.py",
+    "lightning": "fabric/fabric.py",
+    "pytorch_lightning": "trainer/trainer.py",
+    "lightning_fabric": "fabric.py",
+    "accelerate": "accelerator.py",
+    "transformers": "modeling_utils.py",
+}
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _COMMAND = os.path.join(sysconfig.get_path("scripts"), "lightning-inplace")
@@ -23,13 +33,31 @@ _GENERATED = ("<frozen ", "<eval_with_key>")
 
 
 @lru_cache(maxsize=4096)
+def installed_path(file: str) -> PurePath | None:
+    """The file's path from the folder that its package is installed in, or None if it is not installed."""
+    path = PurePath(file)
+    for folder in path.parents if path.is_absolute() else ():
+        inside = path.relative_to(folder)
+        package = inside.parts[0]
+        if folder.name in ("site-packages", "dist-packages") or inside.as_posix() in _recorded_files(folder):
+            return inside
+        if package in _LANDMARKS and os.path.isfile(folder / package / _LANDMARKS[package]):
+            return inside
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _recorded_files(folder: PurePath) -> frozenset[str]:
+    """What pip has put into this folder, as with `--target`. An editable project's own files are not among them."""
+    is_package = os.path.isfile(folder / "__init__.py")
+    records = [] if is_package else [each.read_text("RECORD") or "" for each in distributions(path=[str(folder)])]
+    return frozenset(line.partition(",")[0] for record in records for line in record.splitlines())
+
+
 def installed_package(file: str) -> str | None:
     """The top-level name of the installed package that holds this file."""
-    parts = PurePath(file).parts
-    for index in range(len(parts) - 2, -1, -1):
-        if parts[index] in ("site-packages", "dist-packages"):
-            return parts[index + 1]
-    return None
+    path = installed_path(file)
+    return None if path is None else path.parts[0]
 
 
 @lru_cache(maxsize=4096)
@@ -37,10 +65,10 @@ def is_plumbing(file: str) -> bool:
     """True for the frameworks, the standard library and this package, where no fault is the user's to mend."""
     if file.startswith((_OURS, _COMMAND, *_GENERATED)):
         return True
-    package = installed_package(file)
-    if package is None:
+    path = installed_path(file)
+    if path is None:
         return file.startswith(_STANDARD_LIBRARY)
-    return package in _FRAMEWORKS or any(f"-packages{os.sep}{loop}" in file for loop in _TRAINING_LOOPS)
+    return path.parts[0] in _FRAMEWORKS or path.as_posix().startswith(_TRAINING_LOOPS)
 
 
 def is_ours(code: CodeType) -> bool:

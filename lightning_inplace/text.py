@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from itertools import pairwise
 
+from lightning_inplace.origins import installed_path
 from lightning_inplace.report import Frame, Site
 
 _MOST_NAMES = 4
@@ -37,11 +38,10 @@ def cell_name(file: str) -> str:
 
 
 def short_path(file: str) -> str:
-    """The path from the working directory, or from site-packages, where there is one."""
+    """The path from the working directory, or from where its package is installed, if there is one."""
     if cell := cell_name(file):
         return cell
-    _, installed, inside = file.rpartition(f"site-packages{os.sep}")
-    return inside if installed else file.removeprefix(os.getcwd() + os.sep)
+    return str(installed_path(file) or file.removeprefix(os.getcwd() + os.sep))
 
 
 def location(where: Site | Frame) -> str:

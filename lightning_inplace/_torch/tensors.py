@@ -3,6 +3,7 @@
 from collections import UserDict
 from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
+from inspect import signature
 from operator import attrgetter
 from typing import Any
 
@@ -14,9 +15,13 @@ from lightning_inplace._torch.state import without_dispatch_modes
 # Offset, shape and strides.
 Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]
 
+# Its position, unless it can only be given by keyword, and its name.
+Argument = tuple[int | None, str]
+
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 SCALAR_TYPES = frozenset({int, float, bool, str, slice, type(None), torch.dtype, torch.device})
 _DEEPEST_NESTING = 8
+_COLLECTIVES = "torch.distributed.distributed_c10d"
 
 # How many writes PyTorch has counted. All views of a tensor share the count.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
@@ -150,11 +155,21 @@ def view_on(storage: torch.UntypedStorage, dtype: torch.dtype, geometry: Geometr
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
 
 
-def may_write_arguments(function: Any) -> bool:
-    """True for an operator from `torch.ops` whose schema says that it writes."""
+def written_arguments(function: Any) -> tuple[Argument, ...]:
+    """What a collective writes to, or an operator from `torch.ops` by its schema. Neither need move a version."""
     if isinstance(function, torch._ops.OpOverloadPacket):
-        return any(getattr(function, name)._schema.is_mutable for name in function.overloads())
-    return isinstance(function, torch._ops.OpOverload) and bool(function._schema.is_mutable)
+        overloads = (getattr(function, name) for name in function.overloads())
+        return tuple({argument for overload in overloads for argument in written_arguments(overload)})
+    if isinstance(function, torch._ops.OpOverload):
+        return tuple(
+            (None if each.kwarg_only else position, each.name)
+            for position, each in enumerate(function._schema.arguments)
+            if each.alias_info is not None and each.alias_info.is_write and "Tensor" in str(each.type)
+        )
+    if getattr(function, "__module__", None) != _COLLECTIVES or function.__name__ in ("send", "isend"):
+        return ()
+    position = 1 if function.__name__ == "gather" else 0
+    return ((position, list(signature(function).parameters)[position]),)
 
 
 def gradient_hook_tables(tensor: Tensor) -> list[dict[int, Any]]:

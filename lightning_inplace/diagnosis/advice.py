@@ -8,6 +8,7 @@ import ast
 from lightning_inplace.diagnosis.kinds import is_flagged, spelling_of
 from lightning_inplace.report import Kind
 from lightning_inplace.source.operators import written_expression
+from lightning_inplace.source.syntax import nodes_around
 from lightning_inplace.tracking.operations import NORMALISATIONS
 from lightning_inplace.tracking.records import Fault, Save, Write
 
@@ -33,11 +34,9 @@ _GENERAL = {
         "an earlier backward pass has freed part of this graph. Detach a state that you carry from step to step, and "
         "compute anything else again.\nretain_graph=True is right only if no weight changes between the two passes."
     ),
-    Kind.LOST_WRITE: (
-        "indexing with a list, a mask or a tensor makes a copy, and so does a cast or a computed attribute such as a "
-        "parametrized weight. Write to the original in one step, with a single pair of brackets on the left of `=`."
-    ),
 }
+_MAKES_A_COPY = "Indexing with a list, a mask or a tensor makes a copy"
+_ASSIGNMENTS = {"zero_": "=", "fill_": "=", "copy_": "=", "add_": "+=", "sub_": "-=", "mul_": "*=", "div_": "/="}
 _WHY_REFUSED = {
     Kind.PROTECTED_VIEW: "Autograd cannot follow a write to a view from chunk, split, unbind or a loop over a tensor, "
     "or to one made under no_grad or by a custom Function.",
@@ -53,13 +52,15 @@ def advice_for(kind: Kind, fault: Fault, write: Write | None, edit: str) -> str:
     save = fault.save
     if kind is Kind.PARAMETER and write is not None and save is not None:
         return _for_parameter(fault, write, save)
+    if kind is Kind.LOST_WRITE:
+        return _for_lost(fault)
     if kind in _GENERAL:
         return _GENERAL[kind]
     if write is None:
         return _for_unseen(fault)
     if save is None:
         return _for_refused(kind, fault, write, edit)
-    name = f"`{save.storage.label}`" if save.storage.label else "it"
+    name = f"`{save.label}`" if save.label else "it"
     match kind:
         case Kind.UNCOUNTED_WRITE if write.place.op in NORMALISATIONS:
             return (
@@ -68,8 +69,9 @@ def advice_for(kind: Kind, fault: Fault, write: Write | None, edit: str) -> str:
                 "see other statistics, so to keep its values, call a `copy.deepcopy` of the layer instead."
             )
         case Kind.UNCOUNTED_WRITE:
+            writer = f"`{write.place.op}`" if write.is_declared else "a write through .data"
             return (
-                f"a write through .data moves no version counter, so {_MAY_BE_WRONG}. Write after backward. A write "
+                f"{writer} moves no version counter, so {_MAY_BE_WRONG}. Write after backward. A write "
                 "to a clone would do too, but code that reads the original would no longer see it."
             )
         case _ if save.is_read_again:
@@ -99,8 +101,8 @@ def _remarks(kind: Kind, fault: Fault, write: Write, save: Save, edit: str) -> l
         remarks.append(f"inplace=False on the {saver.__name__} would not help: it needs its output either way.")
     if kind is Kind.BATCH:
         remarks.append("The step writes into its own batch, and so changes an in-memory data set in every epoch.")
-    elif kind is Kind.BUFFER and save.storage.label:
-        remarks.append(f"The step changes the buffer `{save.storage.label}` after using it.")
+    elif kind is Kind.BUFFER and save.label:
+        remarks.append(f"The step changes the buffer `{save.label}` after using it.")
     elif kind is Kind.SHAPE_ONLY:
         remarks.append(f"{write.place.op} changes no value, but counts as a write.")
     if fault.beside and kind is not Kind.SHAPE_ONLY:
@@ -113,7 +115,7 @@ def _remarks(kind: Kind, fault: Fault, write: Write, save: Save, edit: str) -> l
 
 
 def _for_parameter(fault: Fault, write: Write, save: Save) -> str:
-    name = f"`{save.storage.label}`" if save.storage.label else "it"
+    name = f"`{save.label}`" if save.label else "it"
     if fault.values_are_intact:
         return (
             f"this write changed no value of {name} in this step, but it counts as a write. If it never does, remove "
@@ -129,6 +131,41 @@ def _for_parameter(fault: Fault, write: Write, save: Save) -> str:
         "pass and its step, or run the forward pass after the change, so that it sees the new values.\n"
         ".data would hide the error and give a wrong gradient."
     )
+
+
+def _for_lost(fault: Fault) -> str:
+    indexing = nodes_around(fault.origin.innermost)[:1] if fault.origin else []
+    match nodes_around(fault.nearest.innermost):
+        case [ast.Call(ast.Attribute(ast.Subscript(original) as part, method)) as call, ast.Expr(), *_] if (
+            part in indexing and (edit := _assignment(part, method, call))
+        ):
+            why = f"{_MAKES_A_COPY}, but an assignment reaches the original."
+            if method not in ("zero_", "fill_"):
+                why += " An index that repeats gets only one of its values."
+            if not fault.needs_clone:
+                under = ", under `with torch.no_grad():`" if fault.to_parameter else ""
+                return f"write `{edit}` instead{under}.\n{why}"
+            if isinstance(original, ast.Name) and not fault.to_parameter:
+                return (
+                    f"write `{edit}` instead, after `{original.id} = {original.id}.clone()`, since autograd needs the "
+                    f"original unchanged. Only code that goes on to use the clone sees the write.\n{why}"
+                )
+    return (
+        "give the copy a name, write to it, and then use it or assign it back to the original.\n"
+        f"{_MAKES_A_COPY}, and so does a cast or a computed attribute such as a parametrized weight."
+    )
+
+
+def _assignment(part: ast.Subscript, method: str, call: ast.Call) -> str:
+    """`x[i] = 0` for `x[i].zero_()`. Empty if it might mean something else."""
+    if any(isinstance(node, ast.NamedExpr) for node in ast.walk(call)):  # an assignment reads its right side first
+        return ""
+    values = [ast.unparse(each) for each in call.args] or ["0"]
+    if method in _ASSIGNMENTS and len(values) == 1 and not (call.keywords or values[0].startswith("*")):
+        return f"{ast.unparse(part)} {_ASSIGNMENTS[method]} {values[0]}"
+    # This form works the index out twice, and a call might not give the same again.
+    has_call = any(isinstance(node, ast.Call) for node in ast.walk(part))
+    return "" if has_call else f"{ast.unparse(part)} = {ast.unparse(call)}"
 
 
 def _for_refused(kind: Kind, fault: Fault, write: Write, edit: str) -> str:
@@ -173,8 +210,8 @@ def _for_unseen(fault: Fault) -> str:
         )
     if fault.silent:
         return (
-            "the values changed after this line handed the memory to NumPy or DLPack, whose writes move no version "
-            f"counter. So {_MAY_BE_WRONG}. Write after backward, or work on a `.copy()` of the array."
+            "the values changed after this line handed the memory to code outside PyTorch, such as NumPy, whose writes "
+            f"move no version counter. So {_MAY_BE_WRONG}. Write after backward, or hand over a copy."
         )
     return (
         "the write came from code that cannot be tracked, such as another thread or a C++ extension. "

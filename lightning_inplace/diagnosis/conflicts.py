@@ -108,7 +108,7 @@ def _tensor(fault: Fault, save: Save) -> SavedTensor:
 def _role(save: Save) -> str:
     storage = save.storage
     if storage.owner in (Owner.PARAMETER, Owner.BUFFER):
-        return f"the {storage.owner.value} {storage.label}" if storage.label else f"a {storage.owner.value}"
+        return f"the {storage.owner.value} {save.label}" if save.label else f"a {storage.owner.value}"
     made_here = storage.born >= save.place.serial
     if save.is_result or (made_here and storage.is_output):
         return "its output"

@@ -35,7 +35,8 @@ def _hint(stale: StaleSave, ledger: Ledger, sites: Sites) -> str:
     slot, tensor = stale.slot, stale.slot.tensor
     storage = ledger.storage_of(tensor)
     if storage.owner in (Owner.PARAMETER, Owner.BUFFER):
-        role = f"the {storage.owner.value} {storage.label}" if storage.label else f"a {storage.owner.value}"
+        label = storage.label(id(base_of(tensor)))
+        role = f"the {storage.owner.value} {label}" if label else f"a {storage.owner.value}"
     else:
         role = "its output" if slot.name.startswith("result") else "a tensor"
     form = f"{str(tensor.dtype).removeprefix('torch.')}{list(shape_of(tensor))}"

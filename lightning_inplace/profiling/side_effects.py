@@ -60,7 +60,7 @@ class SideEffects:
                 self._reads[storage].append(operation.serial)
 
     def wrote(self, storage: Storage) -> None:
-        if storage.label.endswith("num_batches_tracked"):  # it goes with the running statistics
+        if storage.label().endswith("num_batches_tracked"):  # it goes with the running statistics
             return
         for run in self._open_runs:
             if storage.born < run.first_serial:

@@ -103,7 +103,10 @@ class Ledger:
     def label(self, tensor: Tensor, owner: Owner, name: str = "") -> None:
         if type(tensor) in PLAIN_TYPES or not torch.nn.parameter.is_lazy(tensor):
             storage = self.storage_of(tensor)
-            storage.owner, storage.label = owner, name
+            storage.owner = owner
+            if name:
+                storage.labels = storage.labels or {}
+                storage.labels[name] = id(tensor)
 
     def label_batch(self, tensors: list[Tensor], array_addresses: list[range]) -> None:
         """Each `torch.from_numpy` makes a new storage, so the batch's NumPy arrays are known by their addresses."""
@@ -123,6 +126,7 @@ class Ledger:
         save = Save(storage, operation.place, version_of(tensor), self.serial, len(operation.saves))
         save.shape = shape_of(tensor)
         save.dtype = tensor.dtype
+        save.base = id(base_of(tensor))
         if operation.targets and operation.version_before(tensor) not in (None, save.version):
             save.is_result = True
         if operation.statistics and any(tensor is each for each in operation.statistics):
@@ -148,6 +152,8 @@ class Ledger:
             return write
         if storage.writes is None:
             storage.writes = {}
+        if (earlier := storage.writes.get(write.place.key)) is not None:
+            write.weights |= earlier.weights  # an optimizer's loop goes through the weights on one line
         storage.writes[write.place.key] = write
         if is_saved:
             write.to_leaf = write.to_leaf or self._holds_bare_weights(storage)
@@ -193,6 +199,7 @@ class Ledger:
             for place, versions in steps.values():
                 for weight, version in zip(weights, versions, strict=False):
                     write = Write(place, place.serial, version, to_leaf=True, on_cpu=weight.is_cpu)
+                    write.weights = weights_among(weight)
                     found.setdefault(self.storage_of(weight), []).append(write)
         return {storage: sorted(writes, key=lambda write: write.serial) for storage, writes in found.items()}
 
@@ -220,10 +227,16 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+def weights_among(target: Tensor) -> frozenset[int]:
+    return frozenset([id(base_of(target))] if is_parameter(target) else [])
+
+
 def describe_write(place: Place, op: Op, kwargs: dict[str, Any], tensor: Tensor) -> Write:
     base, write = base_of(tensor), Write(place, shape_only=op.shape_only, on_cpu=tensor.is_cpu)
     write.by_module_flag = place.call_site.call.flagged_input == id(tensor)
     if kwargs:
         write.by_argument, write.by_out = bool(kwargs.get("inplace")), kwargs.get("out") is not None
     write.to_leaf = base.requires_grad and base.is_leaf
+    write.weights = weights_among(tensor)
+    write.is_declared = bool(op.written)
     return write

@@ -9,7 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from lightning_inplace._torch.state import next_node_number
-from lightning_inplace._torch.tensors import PLAIN_TYPES, SCALAR_TYPES, may_write_arguments, tensors_in, version_of
+from lightning_inplace._torch.tensors import (
+    PLAIN_TYPES,
+    SCALAR_TYPES,
+    Argument,
+    tensors_in,
+    version_of,
+    written_arguments,
+)
 from lightning_inplace.tracking.places import CallSite, Place
 from lightning_inplace.tracking.records import Save, Storage
 from lightning_inplace.tracking.transparency import NATIVE_TYPES
@@ -29,7 +36,9 @@ _SHAPE_ONLY = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapd
 NORMALISATIONS = {"batch_norm", "instance_norm"}
 # What these return cannot be written to, so the line that called them belongs in the diagnosis of a refused write.
 ORIGINS = {"requires_grad_", "chunk", "split", "split_with_sizes", "unbind"}
-_EXPORTS = {"numpy", "__array__", "__dlpack__"}
+# These hand out a bare address, as CuPy, Numba and Triton ask for.
+ADDRESSES = {"data_ptr", "__cuda_array_interface__"}
+_EXPORTS = {"numpy", "__array__", "__dlpack__", *ADDRESSES}
 
 
 @dataclass
@@ -43,6 +52,7 @@ class Op:
     may_write: bool = False  # to any argument
     opaque: bool = False  # runs code that is not seen, and that may save even under no_grad
     is_native: bool = False  # it is written in C++, so whether it writes does not depend on the data
+    written: tuple[Argument, ...] = ()  # the arguments that it declares it writes to
 
     def __post_init__(self) -> None:
         self.may_save = self.name not in _NEVER_SAVE
@@ -51,8 +61,8 @@ class Op:
         self.marks_storage = self.exports or self.name in ORIGINS or self.name == "data"
         # Unless a keyword says otherwise, it leaves no trace but in the graph.
         self.only_computes = not (
-            self.writes or self.may_write or self.opaque or self.exports or self.name in ("data", "requires_grad_")
-        )
+            self.writes or self.written or self.may_write or self.opaque or self.exports
+        ) and self.name not in ("data", "requires_grad_")
 
 
 def has_writing_keyword(kwargs: dict[str, Any]) -> bool:
@@ -72,6 +82,7 @@ BUFFER_BROADCAST = Op("DDP buffer broadcast", may_write=True, opaque=True)
 _ATTRIBUTES = {
     ("__get__", "grad"): READ_GRAD,
     ("__get__", "data"): Op("data"),
+    ("__get__", "__cuda_array_interface__"): Op("__cuda_array_interface__", exports=True),
     ("__set__", "requires_grad"): Op("requires_grad_"),
     ("__set__", "data"): Op("data=", writes=True),
 } | {("__get__", name): METADATA for name in _METADATA_ATTRIBUTES}
@@ -82,7 +93,8 @@ def describe(function: Callable[..., Any]) -> Op | None:
     """None for the functions that can neither save nor write."""
     name = getattr(function, "__name__", type(function).__name__).partition(".")[0]
     if name in ("__get__", "__set__"):
-        return _ATTRIBUTES.get((name, getattr(function.__self__, "__name__", "")))  # type: ignore[attr-defined]
+        descriptor = function.__self__  # type: ignore[attr-defined]
+        return _ATTRIBUTES.get((name, getattr(getattr(descriptor, "fget", descriptor), "__name__", "")))
     if name in _METADATA or name.startswith("_record_function_"):
         return METADATA
     if name in _BACKWARD or name in _NO_VALUES_WRITTEN:
@@ -90,8 +102,10 @@ def describe(function: Callable[..., Any]) -> Op | None:
     if name in ORIGINS:
         return Op(name, is_native=type(function) in NATIVE_TYPES)
     writes = bool(_AUGMENTED.fullmatch(name)) or (name.endswith("_") and not name.endswith("__"))
-    may_write, is_native = may_write_arguments(function), type(function) in NATIVE_TYPES
-    return Op(name, writes, name in _SHAPE_ONLY, name in _EXPORTS, may_write, is_native=is_native)
+    is_native = type(function) in NATIVE_TYPES
+    return Op(
+        name, writes, name in _SHAPE_ONLY, name in _EXPORTS, is_native=is_native, written=written_arguments(function)
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -132,7 +146,7 @@ class Operation:
         self.tensors = tensors
         self.storages: list[Storage] = []  # those of `tensors`, which the ledger fills in
         self.outputs: list[Storage] = []  # the same for the result
-        if op.writes or (kwargs and has_writing_keyword(kwargs)):
+        if op.writes or op.written or (kwargs and has_writing_keyword(kwargs)):
             self.targets = self._predicted_targets()
         if op.normalises:
             self.statistics = self._updated_statistics()
@@ -166,6 +180,9 @@ class Operation:
         self.versions = self.read_versions()
 
     def _predicted_targets(self) -> list[Tensor]:
+        if self.op.written:
+            by_position = dict[int | None, Any](enumerate(self.args))
+            return tensors_in([self.kwargs.get(name, by_position.get(position)) for position, name in self.op.written])
         if self.op.writes or self.kwargs.get("inplace"):
             return tensors_in(self.args[0]) if self.args else self.tensors[:1]
         if self.kwargs.get("max_norm") is not None:  # an embedding lookup rescales its table

@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from math import inf
 from types import CodeType, FrameType
 from typing import Any
 
-from lightning_inplace._torch.replacements import is_compiled_entry
+from lightning_inplace._torch.replacements import MODULE_CALL, is_compiled_entry
 from lightning_inplace.origins import STAND_IN_NAME, is_plumbing
 from lightning_inplace.tracking.positions import position
 from lightning_inplace.tracking.transparency import StandIn, call_directly, stand_in_for
@@ -21,7 +20,7 @@ LOOP_SCOPE, BACKWARD_SCOPE = "<loop>", "<backward>"
 
 _MOST_FRAMES_HELD = 100_000
 _OPTIMIZERS = os.path.join("torch", "optim", "")
-_SHARDING = os.path.join("torch", "distributed", "fsdp", "")
+_SHARDING = f"{os.sep}fsdp{os.sep}"
 
 
 @dataclass(eq=False)
@@ -115,8 +114,16 @@ class CallSite:
 
     @cached_property
     def in_sharding(self) -> bool:
-        """FSDP frees and refills saved parameters, and puts their versions back."""
-        return any(_SHARDING in code.co_filename for code, _ in islice(self.stack(), 6))
+        """True for FSDP's own work: it frees and refills saved parameters, and puts their versions back.
+
+        FSDP also calls the module that it wraps, and what that module does is not FSDP's work.
+        """
+        for code, _ in self.stack():
+            if code.co_name == MODULE_CALL.name or not is_plumbing(code.co_filename):
+                return False
+            if _SHARDING in code.co_filename:
+                return True
+        return False
 
 
 class Place:

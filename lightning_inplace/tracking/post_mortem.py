@@ -59,13 +59,15 @@ def faults_of(
 
 def writes_since(slot: StaleSlot, storage: Storage, steps: dict[Storage, list[Write]], serial: int = 0) -> list[Write]:
     """The latest write from each site that has moved this save's version, oldest first."""
-    by_version = {write.version: write for write in reversed(steps.get(storage, ()))}
+    own_steps = [write for write in steps.get(storage, ()) if id(base_of(slot.tensor)) in write.weights]
+    by_version = {write.version: write for write in reversed(own_steps or steps.get(storage, []))}
     seen = [write for write in (storage.writes or {}).values() if write.counted]
     # A step that left this weight alone has the version of the write before it.
     candidates = [*seen, *(by_version[version] for version in by_version.keys() - {write.version for write in seen})]
     versions = range(slot.saved_version + 1, version_of(slot.tensor) + 1)
     writes = [write for write in candidates if write.version in versions and write.serial >= serial]
     base = base_of(slot.tensor)
+    writes = [write for write in writes if not write.weights or id(base) in write.weights] or writes
     if base.requires_grad and not has_history(base) and base.grad is not None:  # a write through `detach()` hides this
         for write in writes:
             write.to_leaf = True
@@ -119,6 +121,7 @@ def _save_of(slot: StaleSlot, place: Place, storage: Storage) -> Save:
     save = Save(storage, place, slot.saved_version, place.serial, slot=0)
     save.tensor, save.shape, save.dtype = slot.tensor, shape_of(slot.tensor), slot.tensor.dtype
     save.had_history = has_history(slot.tensor)
+    save.base = id(base_of(slot.tensor))
     if slot.name.startswith("result") and slot.saved_version:
         save.is_result = True
     elif slot.name.startswith("result") and not storage.born:

@@ -18,10 +18,12 @@ from lightning_inplace._torch.state import in_func_transform, next_node_number, 
 from lightning_inplace._torch.tensors import PLAIN_TYPES, base_of, is_dense, node_of, tensors_in, version_of
 from lightning_inplace.errors import FREED_SENTENCE, STANDARD_SENTENCE, InplaceError, refusal_kind
 from lightning_inplace.gaps import Gaps
+from lightning_inplace.origins import is_ours, is_plumbing
 from lightning_inplace.tracking.faults import faults_behind_error, refused_fault, take_checksums
-from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.ledger import Ledger, weights_among
 from lightning_inplace.tracking.observer import Intervention, Observers, Retry
 from lightning_inplace.tracking.operations import (
+    ADDRESSES,
     BACKWARD,
     CHECKPOINT,
     COMPILED_CALL,
@@ -32,13 +34,17 @@ from lightning_inplace.tracking.operations import (
 )
 from lightning_inplace.tracking.places import CallSite
 from lightning_inplace.tracking.reach import FailedPass
-from lightning_inplace.tracking.records import Fault, Storage
+from lightning_inplace.tracking.records import Fault, Storage, Write
 from lightning_inplace.tracking.saving import PackHook, SaveHooks
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
 from lightning_inplace.tracking.write_traits import traits_of
 
 _IN_TRANSFORM = "Code inside a torch.func transform ran untracked, so silent faults in it were not looked for."
 _IN_TORCHSCRIPT = "TorchScript code ran, and silent faults inside it were not looked for."
+_BARE_ADDRESS = (
+    "A saved tensor's address was handed to code outside PyTorch, as for CuPy or Triton. Its values were compared, but "
+    "a write through that address is not seen, and one on another stream may have been missed."
+)
 _UNREADABLE = "A write that moves no version hit a saved tensor whose values cannot be compared, such as a sparse one."
 
 # A subclass may save in any operation.
@@ -297,25 +303,31 @@ class Recorder:
 
     def _record_writes(self, operation: Operation, predicted: dict[int, _BeforeWrite]) -> None:
         changes = zip(operation.tensors, operation.versions or (), operation.read_versions(), strict=True)
-        written: set[Storage] = set()
+        written: dict[Storage, Write] = {}
         for tensor, old, new in sorted(changes, key=lambda change: id(change[0]) not in predicted):
             is_predicted = id(tensor) in predicted
             # A fused optimizer and batch norm write with no new version. But `inplace=True` with no new version means
             # that nothing was written, as with dropout in eval mode.
-            writes_anyway = is_predicted and (operation.op.writes or operation.statistics)
+            writes_anyway = is_predicted and (operation.op.writes or operation.op.written or operation.statistics)
             if tensor.is_inference() or (old == new and not writes_anyway):
                 continue
             before = predicted.get(id(tensor)) or _BeforeWrite(self._ledger.storage_of(tensor))
             storage = before.storage
             was_seen_inside = storage.last_write is not None and storage.last_write.serial > operation.serial
-            if storage in written or was_seen_inside:
+            if was_seen_inside:
                 continue
-            written.add(storage)
             if before.saved_tensor is not None:
-                counted = version_of(before.saved_tensor) != before.saved_version
+                # Tensors on one storage can have a counter each, as the weights of a cuDNN RNN do.
+                counted = version_of(before.saved_tensor) != before.saved_version or (
+                    old != new and any(save.base == id(base_of(tensor)) for save in storage.live_saves())
+                )
             else:
                 counted = old != new and not any(alias() is base_of(tensor) for alias in storage.data_aliases)
-            write = self._ledger.add_write(operation, tensor, storage, counted)
+            if storage in written:
+                written[storage].counted |= counted
+                written[storage].weights |= weights_among(tensor)
+                continue
+            write = written[storage] = self._ledger.add_write(operation, tensor, storage, counted)
             if self._is_light:
                 write.traits = traits_of(tensor, (*operation.tensors, *operation.args))
                 if operation.op.name == "data=":  # the new storage's writes were counted on another tensor's version
@@ -332,11 +344,19 @@ class Recorder:
         elif not operation.op.exports:
             if isinstance(result, Tensor):
                 self._ledger.add_data_alias(storage, result)
-        else:
+        elif operation.op.name != "data_ptr" or not _is_called_by_a_framework(operation.place.call_site):
             self._observers.tell(self._observers.writing, operation, operation.tensors[0], storage)
+            if operation.op.name in ADDRESSES and storage.saves:
+                self._note_unseen(_BARE_ADDRESS)
             if self._check_silent:
                 storage.exposure = operation.place
                 take_checksums(storage, check_silent=True)
+
+
+def _is_called_by_a_framework(site: CallSite) -> bool:
+    """The frameworks ask for an address only to tell which tensors share memory."""
+    callers = (code for code, _ in site.stack() if not is_ours(code))
+    return is_plumbing(next(callers).co_filename)
 
 
 def hides_saves(op: Op, target: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -56,8 +56,8 @@ class Storage(weakref.ref[Any]):
     """A weak reference to one of torch's storages, with its history."""
 
     __slots__ = (
-        "born", "data_aliases", "exposure", "is_output", "label", "last_write", "origin", "overwrite", "owner", "saves",
-        "writes",
+        "born", "data_aliases", "exposure", "is_output", "labels", "last_write", "origin", "overwrite", "owner",
+        "saves", "writes",
     )  # fmt: skip
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -66,7 +66,7 @@ class Storage(weakref.ref[Any]):
         self.born = 0  # the serial number of the operation that made it, or 0 if that was not seen
         self.is_output = False
         self.owner = _OF_THE_STEP
-        self.label = ""
+        self.labels: dict[str, int] | None = None  # the parameters and buffers on it, with their ids
         self.saves: LiveSaves | None = None
         self.writes: dict[object, Write] | None = None  # the latest from each site, while a save may need it
         self.last_write: Write | None = None
@@ -74,6 +74,11 @@ class Storage(weakref.ref[Any]):
         self.origin: Place | None = None  # where it was last split into views, or made a leaf
         self.data_aliases: tuple[weakref.ref[Tensor], ...] = ()  # from `.data`, each with a counter of its own
         self.overwrite: Overwrite | None = None
+
+    def label(self, base: int = 0) -> str:
+        """The name of the parameter or buffer with this id, since several can share a storage, or else of any."""
+        labels = self.labels or {}
+        return max(labels, key=lambda name: labels[name] == base, default="")
 
     def live_saves(self) -> Iterator["Save"]:
         """Newest first."""
@@ -134,6 +139,8 @@ class Save:
     had_history = False  # `tensor` had a node when it was saved
     in_backward = False
     obstacle = ""  # why its backup may not be used
+    base = 0  # the id of the tensor, or of the one that it is a view of
+    users_packing: tuple[object, Callable[[Any], Tensor]] | None = None  # if the user has hooked this one save
     shape: tuple[int, ...] = ()
     dtype: dtype
 
@@ -143,6 +150,10 @@ class Save:
         self.version = version
         self.serial = serial
         self.slot = slot
+
+    @property
+    def label(self) -> str:
+        return self.storage.label(self.base)
 
     def held(self) -> Tensor | None:
         """The tensor, if a version check guards it."""
@@ -167,12 +178,13 @@ class Save:
         writes = [write for write in list((self.storage.writes or {}).values()) if (write.serial, write.version) > now]
         if first is not None:
             writes = [first, *(write for write in writes if write.place.key != first.place.key)]
+        writes = [write for write in writes if not write.weights or self.base in write.weights] or writes
         return sorted(writes, key=lambda write: (write is not first, write.serial))
 
     def without_tensors(self) -> "Save":
         """A copy of the record that can be kept with no cost in memory."""
         record = copy.copy(self)
-        record.tensor = record.backup = record.checksum = None
+        record.tensor = record.backup = record.checksum = record.users_packing = None
         return record
 
 
@@ -188,8 +200,10 @@ class Write:
     by_argument: bool = False  # inplace=True was passed
     by_module_flag: bool = False
     by_out: bool = False
+    is_declared: bool = False  # by a collective, or by an operator's schema
     to_leaf: bool = False
     on_cpu: bool = True
+    weights: frozenset[int] = frozenset()  # the ids of the parameters that it wrote to, if any
     traits: WriteTraits | None = None  # only the watch notes them here
 
 
@@ -207,8 +221,9 @@ class Fault:
     possible: bool = False
     beside: bool = False  # the save is part of a storage, and its own values are intact
     values_are_intact: bool = False  # the writes have left every value as it was
-    origin: Place | None = None  # of a refused write's target
+    origin: Place | None = None  # of a refused or lost write's target
     to_parameter: bool = False  # a refused write's target is one
+    needs_clone: bool = False  # a write to a lost write's original would be a fault too
     is_freed: bool = False  # `nearest` saved it, and the backward pass in `writes` has freed it
     node: Any = None  # the node that holds the save, only until the failure is diagnosed
     had_backup: bool = False

@@ -25,6 +25,7 @@ from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.interception import Interception
 from lightning_inplace.tracking.operations import BUFFER_BROADCAST, CHECKPOINT, COMPILED_CALL, SCRIPT_CALL, Op
 from lightning_inplace.tracking.recorder import drop_own_hooks, own_hooks_lifted
+from lightning_inplace.tracking.records import Save
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
 
 StepListener = Callable[[Optimizer], None]
@@ -199,6 +200,14 @@ def _disable_hooks(original: AnyFunction, args: Args, kwargs: Kwargs) -> Iterato
         yield
 
 
+def _hook_one_save(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    """PyTorch allows one pair of hooks on a save. If that pair is ours, the user's are chained to it."""
+    save = getattr(args[0], "data", None)
+    if type(save) is Save and save.users_packing is None and len(args) == 3:
+        return args[0].unpack_hook.__self__.chain(save, args[1:])
+    return original(*args, **kwargs)
+
+
 def _switch_compiler(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
     """Dynamo calls this on the way into compiled code, and on the way out."""
     caller, running = sys._getframe(2), _thread.compiled_call
@@ -280,6 +289,7 @@ _ATTRIBUTES = Replacements(
         # Transformer layers ask this before their fused path, and skipping that path would change their results.
         targets.HAS_TORCH_FUNCTION: _routed(Interception.call_without_mode),
         targets.DISABLE_HOOKS: _disable_hooks,
+        targets.HOOK_ONE_SAVE: _hook_one_save,
         # These keep the functions that they find, which must be torch's own.
         targets.MODULE_COMPILE: _call_lifted,
         targets.JIT_SCRIPT: _script,

@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, no_grad
 
 from lightning_inplace._torch.graph import hook_save, peeked, plain_saves_of, running_node
 from lightning_inplace._torch.hook_stack import Hooks, is_checkpoints, recomputed_tensor
@@ -98,6 +98,8 @@ class SaveHooks:
             return Tensor()
         if type(packed) is not Save:
             return self._unpack_users(packed) if type(packed) is PackedByUser else packed()
+        if packed.users_packing is not None:
+            return self._unpack_users(PackedByUser(packed, *packed.users_packing))
         tensor = packed.tensor
         with without_function_modes():
             if tensor is None or version_of(tensor) != packed.version:
@@ -126,6 +128,17 @@ class SaveHooks:
                 hook = PackHook(self.pack, operation, None)
                 hook_save(node, index, hook, self.unpack)
                 hook.operation = None
+
+    def chain(self, save: Save, users_hooks: Hooks) -> None:
+        """Hands a save that we hold to the user's hooks, as `register_hooks` would. Its version is no longer checked."""
+        tensor = save.backup.read() if save.tensor is None and save.backup is not None else save.tensor
+        assert tensor is not None
+        with no_grad():
+            packed = users_hooks[0](tensor)
+        save.tensor = save.backup = None
+        save.users_packing = packed, users_hooks[1]
+        with without_function_modes(), self._gaps.guarding("record a saved tensor"):
+            self._note_users_packing(save, tensor, packed, users_hooks)
 
     def take_over(self, save: Save) -> None:
         """Brings a watched save under our hooks once it is stale, when it could only have failed anyway."""

@@ -104,7 +104,7 @@ class Watch:
 
         Our own questions about it must not reach another function mode, so there must be none.
         """
-        is_plain = (op.writes and not op.may_write and op.name != "data=") or kwargs.get("inplace")
+        is_plain = (op.writes and not op.written and op.name != "data=") or kwargs.get("inplace")
         if not (is_plain and args and type(args[0]) is Tensor) or has_function_modes():
             return None
         target = args[0]
