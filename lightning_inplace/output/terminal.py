@@ -6,59 +6,66 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
 from types import TracebackType
 from typing import Any, TextIO
 
 from lightning_inplace.errors import InplaceError, InplaceWarning
 from lightning_inplace.origins import module_name
-from lightning_inplace.output.message import MARGIN, WIDTH, wrapped
+from lightning_inplace.output.message import MARGIN, WIDTH, columns, wrapped
 from lightning_inplace.report import Conflict
 
 _NARROWEST = 40
 _SOURCE_INDENT = 6
 _LABEL = re.compile(r"  (?=[a-z][a-z ]{7} \S)[a-z]+(?: at)? +")
 _CARETS = re.compile(r"( +)(\^+)(?: (.*))?")
+_BOLD, _RED, _GREEN, _YELLOW, _BLUE, _CYAN = "1", "1;31", "1;32", "1;33", "1;34", "1;36"
 # As in rustc's errors: red for the line at fault, blue for those that explain it, and green for the way out.
 _STYLES = {
-    **dict.fromkeys(["written", "unseen", "freed", "changed", "failed", "also at"], "bold red"),
-    **dict.fromkeys(["saved", "computed", "used", "made"], "bold blue"),
-    **dict.fromkeys(["fix", "or", "patched", "diff"], "bold green"),
+    **dict.fromkeys(["written", "unseen", "freed", "changed", "failed", "also at"], _RED),
+    **dict.fromkeys(["saved", "computed", "used", "made"], _BLUE),
+    **dict.fromkeys(["fix", "or", "patched", "diff"], _GREEN),
 }
-_HEADINGS = {
-    r"\A(lightning-inplace:|\S*Inplace(Error|Warning):).*": "bold",
-    r"\A\S*InplaceError": "bold red",
-    r"\A\S*InplaceWarning": "bold yellow",
-    r"(?m)^(\d+\. |In-place report:).*": "bold",
-}
+_TITLE = re.compile(r"(\S*Inplace(Error|Warning)|lightning-inplace)(:.*)")
+_HEADING = re.compile(r"\d+\. |In-place report:")
 
 
 def styled(text: str, stream: TextIO) -> str:
-    is_window = stream.isatty()
-    if not (is_window or _is_colour_forced()):
-        return text
-    from rich.console import Console
-    from rich.text import Text
-
-    console = Console(file=stream, force_jupyter=False)
     lines = text.split("\n")
-    if is_window and console.width < WIDTH:
-        lines = _fitted(lines, max(console.width, _NARROWEST))
-    if console.no_color:
+    is_window = stream.isatty()
+    if is_window and (width := _width_of(stream)) < WIDTH:
+        lines = _fitted(lines, max(width, _NARROWEST))
+    # Windows' old console prints the codes as text.
+    knows_colour = os.environ.get("TERM") != "dumb" and (os.name != "nt" or "WT_SESSION" in os.environ)
+    if os.environ.get("NO_COLOR") or not (_is_colour_forced() or (is_window and knows_colour)):
         return "\n".join(lines)
-    rich_lines, style = [], "bold"
-    for line in lines:
-        rich_lines.append(rich_line := Text(line))
-        if label := _LABEL.match(line):
-            style = _STYLES.get(label[0].strip(), "bold cyan")
-            rich_line.stylize(style, 0, label.end())
+    style = _BOLD
+    for number, line in enumerate(lines):
+        if number == 0 and (title := _TITLE.fullmatch(line)):
+            colour = {"Error": _RED, "Warning": _YELLOW}.get(title[2], _BOLD)
+            lines[number] = _painted(title[1], colour) + _painted(title[3], _BOLD)
+        elif label := _LABEL.match(line):
+            style = _STYLES.get(label[0].strip(), _CYAN)
+            lines[number] = _painted(label[0], style) + line[label.end() :]
         elif _CARETS.fullmatch(line):
-            rich_line.stylize(style)
-    whole = Text("\n").join(rich_lines)
-    for pattern, style in _HEADINGS.items():
-        whole.highlight_regex(pattern, style)
-    with console.capture() as capture:
-        console.print(whole, soft_wrap=True, end="")
-    return capture.get()
+            lines[number] = _painted(line, style)
+        elif _HEADING.match(line):
+            lines[number] = _painted(line, _BOLD)
+    return "\n".join(lines)
+
+
+def _painted(text: str, style: str) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m"
+
+
+def _width_of(stream: TextIO) -> int:
+    """`shutil.get_terminal_size` asks stdout, which may be a pipe while this stream is a window."""
+    with suppress(KeyError, ValueError):
+        return int(os.environ["COLUMNS"]) or WIDTH
+    with suppress(OSError, ValueError):
+        return os.get_terminal_size(stream.fileno()).columns or WIDTH
+    return WIDTH
 
 
 def warn(text: str, file: str, line: int, conflicts: Sequence[Conflict] = ()) -> None:
@@ -135,17 +142,19 @@ def _hanging(line: str, width: int) -> list[str]:
 
 def _cropped(source: str, start: int, length: int, remark: str, width: int) -> list[str]:
     """The part of a source line around its carets. If the terminal broke the line, they would point elsewhere."""
-    from rich.cells import cell_len, set_cell_size
-
     indent = " " * _SOURCE_INDENT
-    if cell_len(source) > width and start + length > width - 3 and start > _SOURCE_INDENT + 3:
+    if columns(source) > width and start + length > width - 3 and start > _SOURCE_INDENT + 3:
         excess = min(start + length - (width - 3), start - _SOURCE_INDENT - 3)
-        dropped = set_cell_size(source, _SOURCE_INDENT + 3 + excess).rstrip(" ")
-        start -= cell_len(dropped) - _SOURCE_INDENT - 3
+        dropped = _first_columns(source, _SOURCE_INDENT + 3 + excess).rstrip(" ")
+        start -= columns(dropped) - _SOURCE_INDENT - 3
         source = f"{indent}...{source[len(dropped) :]}"
-    if cell_len(source) > width:
-        source = set_cell_size(source, width - 3) + "..."
+    if columns(source) > width:
+        source = _first_columns(source, width - 3) + "..."
     carets = " " * start + "^" * max(min(length, width - start), 1)
     if len(carets) + len(remark) < width:
         return [source, f"{carets} {remark}".rstrip()]
     return [source, carets, *(_hanging(indent + remark, width) if remark else [])]
+
+
+def _first_columns(text: str, count: int) -> str:
+    return text[: sum(total <= count for total in accumulate(map(columns, text)))]

@@ -1,34 +1,31 @@
-"""Lightning comes in two packages, and either is enough."""
+"""Lightning comes in two packages. We import neither, since that adds warning filters and log handlers."""
 
 import sys
-from importlib import import_module
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-_PACKAGES = ("pytorch_lightning", "lightning.pytorch")
-_RANK_ZERO = "lightning_utilities.core.rank_zero"
-
-
-def _import_installed() -> list[Any]:
-    """Whichever is imported last takes over the logger of their messages, so the user's own is put back."""
-    users_logger = getattr(sys.modules.get(_RANK_ZERO), "log", None)
-    has_chosen = any(sys.modules.get(name) for name in _PACKAGES)
-    installed = [import_module(name) for name in _PACKAGES if find_spec(name.partition(".")[0])]
-    if not installed:
-        raise ModuleNotFoundError("InplaceGuard needs lightning or pytorch-lightning. `track` needs neither.")
-    if has_chosen:
-        vars(sys.modules[_RANK_ZERO])["log"] = users_logger
-    return installed[::-1]
-
+from lightning_inplace.integrations.import_hook import after_import
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
 else:
-    _installed = _import_installed()
-    LightningModule, Trainer = _installed[0].LightningModule, _installed[0].Trainer
+    LightningModule = Trainer = Any
 
-    class Callback(*(package.Callback for package in _installed)):
-        """A callback for the Trainer of each package that is installed."""
+    class _Base:
+        """Python cannot add bases to a class whose only base is `object`."""
+
+    class Callback(_Base):
+        """A callback for the Trainer of each package, from the moment that the package is imported."""
+
+    def _inherit_from(package: str) -> None:
+        Callback.__bases__ += (sys.modules[package].Callback,)
+
+    _installed = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.partition(".")[0])]
+    if not _installed:
+        raise ModuleNotFoundError("InplaceGuard needs lightning or pytorch-lightning. `track` needs neither.")
+    for _name in _installed:
+        after_import([_name], partial(_inherit_from, _name))
 
 
 __all__ = ["Callback", "LightningModule", "Trainer"]
