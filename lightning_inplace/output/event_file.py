@@ -5,6 +5,7 @@ import os
 import socket
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic, time
 
 import fsspec
@@ -27,7 +28,7 @@ class EventFile:
         self._name = (
             f"events.out.tfevents.{int(time()):010d}.{socket.gethostname()}.{os.getpid()}.{uuid.uuid4().hex[:8]}"
         )
-        self._flushes = 0
+        self._pieces = 0
         self._pending = [Event(wall_time=time(), file_version="brain.Event:2")]
         self._flushed_at = monotonic()
 
@@ -46,9 +47,12 @@ class EventFile:
             RecordWriter(records).write(event.SerializeToString())
         filesystem, folder = fsspec.url_to_fs(self._logdir())
         filesystem.makedirs(folder, exist_ok=True)
-        self._flushes += 1
-        if isinstance(filesystem, LocalFileSystem):
-            with filesystem.open(f"{folder}/{self._name}", "ab") as file:
-                file.write(records.getvalue())
-        else:  # an object cannot be appended to, and TensorBoard reads a folder's files in the order of their names
-            filesystem.pipe_file(f"{folder}/{self._name}.{self._flushes:08d}", records.getvalue())
+        if isinstance(filesystem, LocalFileSystem) and not self._pieces:
+            # A mounted bucket looks local, and refuses.
+            with suppress(OSError):
+                with filesystem.open(f"{folder}/{self._name}", "ab") as file:
+                    file.write(records.getvalue())
+                return
+        # An object cannot be appended to, and TensorBoard reads a folder's files in the order of their names.
+        self._pieces += 1
+        filesystem.pipe_file(f"{folder}/{self._name}.{self._pieces:08d}", records.getvalue())

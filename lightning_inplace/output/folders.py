@@ -5,11 +5,12 @@ with a unique name into it, and then listing what is there.
 """
 
 import itertools
+import json
 import os
 import posixpath
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from time import time_ns
@@ -20,7 +21,7 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning_inplace.options import absolute_folder
 
 REPORT, DIFF = "report.json", "fix.diff"
-_MARKER = ".run-"
+_MARKER = re.compile(r"\.run-\d{20}-[0-9a-f]{8}")
 # The names that `EventFile` gives. The folder may hold the user's own event files too.
 _OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d{10}\..*\.\d+\.[0-9a-f]{8}(\.\d{8})?")
 
@@ -32,14 +33,33 @@ class Folder:
     path: str
     marker: str
     is_shared: bool = False  # the user named it, so a newer run may take it over
+    _diff: bytes = b""
+    _aside: "Folder | None" = None  # where the files go once someone else's has one of their names
 
-    def write(self, files: dict[str, bytes]) -> None:
-        """With no content there is to be no file: an earlier diff would leave a newer fault in."""
+    def write(self, report: bytes, diff: bytes) -> str:
+        """Returns where they went. With no content there is to be no file: an earlier diff would leave a fault in."""
         self._move_if_taken()
-        for name, content in files.items():
-            write_file(f"{self.path}/{name}", content)
-        if self._move_if_taken():  # a newer run arrived meanwhile
-            self.write(files)
+        if self._aside is None:
+            own, has_others = _files_in(self.path, (self._diff, diff))
+            if has_others:
+                self._aside = Folder(_claim_first(_runs_in(f"{self.path}/inplace"), self.marker), self.marker)
+                _remove(self.path, own)
+        if self._aside is not None:
+            return self._aside.write(report, diff)
+        self._diff = diff
+        write_file(f"{self.path}/{DIFF}", diff)
+        write_file(f"{self.path}/{REPORT}", report)
+        return self.write(report, diff) if self._move_if_taken() else self.path  # a newer run may have come meanwhile
+
+    def release(self) -> None:
+        """Leaves nothing of this run."""
+        self._move_if_taken()
+        if self._aside is not None:
+            self._aside.release()
+        _remove(self.path, [*_files_in(self.path, [self._diff])[0], *_events_in(self.path), self.marker])
+        if not self.is_shared:
+            with suppress(OSError):  # it has other files, or it is only a prefix in an object store
+                os.rmdir(self.path)
 
     def current_path(self) -> str:
         """The path, once the run has made way for any newer one."""
@@ -65,28 +85,22 @@ def claim_folder(dirpath: str | None, beside: str) -> Folder:
     path = absolute_folder(dirpath or os.path.join(beside, "inplace")).rstrip("/") or "/"
     marker = _new_marker()
     if dirpath is None:
-        later_runs = (f"{path}/run_{number}" for number in itertools.count(2))
-        return Folder(_claim_first(itertools.chain([path], later_runs), marker), marker)
+        return Folder(_claim_first(_runs_in(path), marker), marker)
     _put_marker(path, marker)
-    names = _names_in(path)
-    older = [name for name in names if name.startswith(_MARKER) and name < marker]
-    if any(name.startswith(_MARKER) and name > marker for name in names):
+    markers = _markers_in(path)
+    if any(name > marker for name in markers):
         return Folder(path, marker, is_shared=True)  # the newer run does the tidying
-    filesystem, location = fsspec.url_to_fs(path)
-    earlier = [name for name in (REPORT, DIFF) if name in names]
-    events = [name for name in names if _OWN_EVENTS.fullmatch(name) and filesystem.size(f"{location}/{name}")]
-    if earlier or events:
-        archive = fsspec.url_to_fs(_claim_first(_archives_in(path), min(older, default=_new_marker())))[1]
-        for name in earlier:
-            with suppress(FileNotFoundError):  # a run that started at the same moment has moved it
-                filesystem.mv(f"{location}/{name}", f"{archive}/{name}")
+    older = [name for name in markers if name < marker]
+    files, events = _files_in(path)[0], _events_in(path)
+    if files or events:
+        archive = _claim_first(_archives_in(path), min(older, default=_new_marker()))
+        for name, content in (files | events).items():
+            write_file(f"{archive}/{name}", content)
+        filesystem, location = fsspec.url_to_fs(path)
         for name in events:
             # An empty file stays behind: a running TensorBoard reads no further in a folder whose file has gone.
-            if content := filesystem.cat_file(f"{location}/{name}"):
-                filesystem.pipe_file(f"{archive}/{name}", content)
-                filesystem.pipe_file(f"{location}/{name}", b"")
-    for name in older:
-        write_file(f"{path}/{name}", b"")
+            filesystem.pipe_file(f"{location}/{name}", b"")
+    _remove(path, [*files, *older])
     return Folder(path, marker, is_shared=True)
 
 
@@ -100,16 +114,59 @@ def write_file(url: str, content: bytes) -> None:
         part = f"{path}.{uuid.uuid4().hex}.part"
         try:
             filesystem.pipe_file(part, content)
-            os.replace(part, path)
+            try:
+                os.replace(part, path)
+            except OSError:  # a mounted bucket looks local
+                filesystem.pipe_file(path, content)
         finally:
             write_file(part, b"")
     else:  # an object appears whole or not at all
         filesystem.pipe_file(path, content)
 
 
+def _diff_in(report: bytes) -> str | None:
+    """None unless this is a report as we write it."""
+    with suppress(KeyError, ValueError, RecursionError):
+        if report.startswith(b'{\n "conflicts": ') and "format_version" in (fields := json.loads(report)):
+            return str(fields["diff"])
+    return None
+
+
+def _files_in(url: str, own_diffs: Collection[bytes] = ()) -> tuple[dict[str, bytes], bool]:
+    """Our report and diff in a folder, and whether anyone else's file has one of those names."""
+    found = {name: _read(f"{url}/{name}") for name in _names_in(url) if name in (REPORT, DIFF)}
+    diff, text = found.get(DIFF, b""), _diff_in(found.get(REPORT, b""))
+    # The file has the source's own encoding.
+    is_own_diff = diff in own_diffs or (text and diff.decode("ascii", "ignore") == re.sub(r"[^\0-\x7f]", "", text))
+    is_own = {DIFF: diff and is_own_diff, REPORT: text is not None}
+    own = {name: content for name, content in found.items() if is_own[name]}
+    return own, own != found
+
+
+def _events_in(url: str) -> dict[str, bytes]:
+    found = {name: _read(f"{url}/{name}") for name in _names_in(url) if _OWN_EVENTS.fullmatch(name)}
+    return {name: content for name, content in found.items() if b"inplace/" in content}
+
+
+def _read(url: str) -> bytes:
+    filesystem, path = fsspec.url_to_fs(url)
+    with suppress(FileNotFoundError, IsADirectoryError):  # a run that started at the same moment may have moved it
+        return bytes(filesystem.cat_file(path))
+    return b""
+
+
+def _remove(url: str, names: Iterable[str]) -> None:
+    for name in names:
+        write_file(f"{url}/{name}", b"")
+
+
 def _new_marker() -> str:
     """Markers sort by age."""
-    return f"{_MARKER}{time_ns():020d}-{uuid.uuid4().hex[:8]}"
+    return f".run-{time_ns():020d}-{uuid.uuid4().hex[:8]}"
+
+
+def _runs_in(path: str) -> Iterator[str]:
+    return itertools.chain([path], (f"{path}/run_{number}" for number in itertools.count(2)))
 
 
 def _archives_in(path: str) -> Iterator[str]:
@@ -118,7 +175,7 @@ def _archives_in(path: str) -> Iterator[str]:
 
 def _claim_first(paths: Iterator[str], marker: str) -> str:
     for path in paths:
-        if not _names_in(path):
+        if not (names := _names_in(path)) or marker in names:
             _put_marker(path, marker)
             if not set(_markers_in(path)) - {marker}:
                 return path
@@ -133,7 +190,7 @@ def _put_marker(url: str, marker: str) -> None:
 
 
 def _markers_in(url: str) -> list[str]:
-    return [name for name in _names_in(url) if name.startswith(_MARKER)]
+    return [name for name in _names_in(url) if _MARKER.fullmatch(name)]
 
 
 def _names_in(url: str) -> list[str]:

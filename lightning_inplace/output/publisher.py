@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.output import notices
-from lightning_inplace.output.folders import DIFF, REPORT, Folder
+from lightning_inplace.output.folders import Folder
 from lightning_inplace.output.tags import Announcement
 from lightning_inplace.report import Layer, Report
 
@@ -51,14 +51,14 @@ class Publisher:
             report.notes.append(_NO_EVENTS)
             notices.say(_NO_EVENTS)
         self._write_charts()
-        for log in self._logs:
-            with logging_io_errors("write to TensorBoard"):
-                log.write_report(report, step, diff)
+        written = None
         if self.folder is not None:
             with logging_io_errors(f"write to {self.folder.path}"):
-                self.folder.write({DIFF: diff, REPORT: report.to_json().encode()})
-                return self.folder.path
-        return None
+                written = self.folder.write(report.to_json().encode(), diff)
+        for log in self._logs:
+            with logging_io_errors("write to TensorBoard"):
+                log.write_report(report, step, diff, written or "")
+        return written
 
     def _write_charts(self) -> None:
         due, self._uncharted, self._charted_at = self._uncharted, [], monotonic()
