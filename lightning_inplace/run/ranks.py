@@ -5,7 +5,6 @@ while the others are stuck in an all-reduce.
 """
 
 import itertools
-import os
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
@@ -52,7 +51,7 @@ class Ranks:
         self.rank: int | None = None  # None unless the run has joined a group of several ranks
         self._prefix = ""
         self._has_announced = False
-        self._received = self._given_up_on = 0
+        self._attempt = self._received = self._given_up_on = 0
         self._first_ranks_word: list[Any] = []
 
     def join(self) -> bool:
@@ -60,17 +59,34 @@ class Ranks:
         if self.rank is not None or job_store("") is None:
             return False
         self.rank = dist.get_rank()
-        self._prefix = f"lightning-inplace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
+        self._prefix = f"lightning-inplace/{dist.get_world_size()}/{next(_runs)}"
+        # The store can outlive an elastic restart, and each node counts those differently. So a rank that finds its
+        # seat taken begins a new attempt.
+        store = job_store(self._prefix)
+        with suppress(RuntimeError):
+            while store.add(f"{(attempt := count_of(store, 'attempt'))}/rank {self.rank}", 1) > 1:
+                store.compare_set("attempt", str(attempt), str(attempt + 1))
         return True
 
     def store(self, topic: str = "") -> Any:
         """None if there is no group, or no longer one."""
-        return None if self.rank is None else job_store(f"{self._prefix}/{topic}")
+        if self.rank is None or (store := job_store(self._prefix)) is None:
+            return None
+        with suppress(RuntimeError):
+            # A rank that had no part in the earlier attempt learns of the new one only from the others.
+            if (attempt := count_of(store, "attempt")) != self._attempt:
+                self._attempt = attempt
+                self._received = self._given_up_on = 0
+                word, self._first_ranks_word = self._first_ranks_word, []
+                if self.rank == 0 and word:
+                    self.lead(*word)
+        return job_store(f"{self._prefix}/{self._attempt}/{topic}")
 
     def lead(self, word: object) -> None:
         """The first rank says that it writes the report, and where."""
         with suppress(RuntimeError):
             self.store().set("leader", pickle.dumps(word))
+        self._first_ranks_word = [word]
 
     def leaders_word(self) -> list[Any]:
         """What the first rank has said, or an empty list if it is not known to be tracking."""
@@ -122,6 +138,11 @@ class Ranks:
         if (store := self.store()) is not None:
             with suppress(RuntimeError):
                 wait_until(lambda: count_of(store, "failed") >= dist.get_world_size(), _FAILURE_PATIENCE_SECONDS)
+
+
+def is_first_rank() -> bool:
+    """Also true with no group. Asking joins nothing."""
+    return job_store("") is None or dist.get_rank() == 0
 
 
 def append_to(store: Any, key: str, item: object) -> None:
