@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -36,10 +37,10 @@ class Gaps:
     def internal_error(self, task: str) -> None:
         """Call this while handling the exception. `task` completes "could not ..."."""
         error = sys.exc_info()[1]
-        if error is not None and _is_from_signal_handler(error):
+        if (interruption := _interruption()) is not None:
             self.records_are_unreliable = True
-            self.add(f"A signal handler raised {type(error).__name__} before lightning-inplace could {task}.")
-            raise error
+            self.add(f"A signal handler raised {type(interruption).__name__} before lightning-inplace could {task}.")
+            raise interruption from None
         if os.environ.get(RAISE_VARIABLE):
             raise InternalError(f"lightning-inplace could not {task}") from error
         self.records_are_unreliable = True
@@ -62,12 +63,40 @@ def logging_io_errors(task: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _is_from_signal_handler(error):
-            raise
+        if (interruption := _interruption()) is not None:
+            raise interruption from None
         log.warning("lightning-inplace could not %s: %s: %s", task, type(error).__name__, error)
 
 
-def _is_from_signal_handler(error: BaseException) -> bool:
+def has_ended_well(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, SystemExit) and not (error.code or stop_behind(error)))
+
+
+def stop_behind(error: BaseException) -> str:
+    """The report's error for an exit that a signal has caused, whatever its status. Else nothing."""
+    if not isinstance(error, SystemExit):
+        return ""
+    # Lightning's handler only takes note, and its loop raises later.
+    is_lightnings = type(error).__name__ == "SIGTERMException"
+    number = signal.SIGTERM if is_lightnings else _signal_behind(error) or _signal_behind(error.__context__ or error)
+    name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
+    return f"{name}: the run was stopped before its end" if number else ""
+
+
+def _interruption() -> BaseException | None:
+    """The Ctrl-C or handler's exception behind the current error. Cleanup code, like libcst's, can raise over it."""
+    error = sys.exc_info()[1]
+    callers = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+    callers -= {frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])}
+    # One that a caller is handling has arrived already.
+    while error is not None and not (error.__traceback__ and error.__traceback__.tb_frame in callers):
+        if isinstance(error, KeyboardInterrupt) or _signal_behind(error):
+            return error
+        error = error.__context__
+    return None
+
+
+def _signal_behind(error: BaseException) -> int:
     """A handler runs on top of whatever code the signal interrupts, but its exception is meant for the user's code.
 
     It may have removed itself by now, so it is known by its arguments: a signal's number and the interrupted frame.
@@ -80,6 +109,7 @@ def _is_from_signal_handler(error: BaseException) -> bool:
         arguments = [variables.get(name) for name in names]
         if starred and type(variables.get(starred)) is tuple:
             arguments += variables[starred]
-        if any(isinstance(number, int) and following is interrupted for number, following in pairwise(arguments)):
-            return True
-    return False
+        for number, following in pairwise(arguments):
+            if isinstance(number, int) and following is interrupted:
+                return number
+    return 0

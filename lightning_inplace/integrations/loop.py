@@ -81,7 +81,7 @@ class Loop(LoopEvents):
         run.close(error, notes, is_empty)
 
     def model_called(self, call: Call) -> None:
-        self.is_idle = False
+        self._note_activity()
         if self._visits.get(call, self._milestones) < self._milestones:
             self._next_batch(self._serial_at_milestone)
         elif self.run.is_tracking and call is next(iter(self._visits), None) and not self.run.ledger.has_live_saves():
@@ -117,8 +117,12 @@ class Loop(LoopEvents):
         if self._stepped.keys() >= self._optimizers_of_a_step:
             self._next_batch(self._serial_at_milestone)
 
-    def _pass_milestone(self) -> None:
+    def _note_activity(self) -> None:
         self.is_idle = False
+        self.run.publish_start()
+
+    def _pass_milestone(self) -> None:
+        self._note_activity()
         self._milestones += 1
         self._serial_at_milestone = self.run.ledger.serial
 

@@ -3,6 +3,7 @@
 from html import escape
 
 from lightning_inplace.output import summary, tables
+from lightning_inplace.output.comparison import is_unfinished
 from lightning_inplace.output.message import describe
 from lightning_inplace.report import Report, Status
 from lightning_inplace.text import printable
@@ -13,14 +14,16 @@ _GOOD, _UNSURE = "#1e8e3e", "#888"
 
 
 def report_html(report: Report) -> str:
-    is_sure = report.tracked_batches and not report.unchecked
+    is_sure = report.tracked_batches and not (report.unchecked or is_unfinished(report))
     colour = _COLOURS.get(report.status, _GOOD if is_sure else _UNSURE)
     parts = [
         f'<p style="border-left: 4px solid {colour}; padding-left: 8px"><b>{_text(summary.headline(report))}</b></p>'
     ]
     for title, lines in summary.sections(report).items():
         if title == "Findings":
-            parts.append(_section(title, _block(describe(report.conflicts).split("\n")), is_open=True))
+            parts.append(
+                _section(title, _block(describe(report.conflicts, with_states=True).split("\n")), is_open=True)
+            )
         elif title.startswith("Heaviest layers"):
             parts.append(_section(title, _table(tables.heaviest_rows(report, _MOST_LAYERS)), is_open=True))
         else:

@@ -1,6 +1,7 @@
 """The lines that a run prints."""
 
 import os
+import re
 import shlex
 import sys
 
@@ -31,9 +32,9 @@ def verdict(report: Report, steps: int, report_path: str | None) -> str:
         found = " and ".join(f"{plural(count, 'conflict')} {state}" for state, count in counts.items() if count)
         text = f"{found or 'nothing new'} in {checked}"
     elif not report.tracked_batches:
-        text = "no step was tracked, and none failed"
+        text = "no step was tracked"
     else:
-        text = f"{'nothing found' if report.unchecked else 'no fault'} in {checked}"
+        text = f"{'nothing found' if report.unchecked else 'no in-place fault'} in {checked}"
     if report.unchecked and report.tracked_batches:
         text += ", but not everything was checked"
     return text + (f"; see {short_path(report_path)}" if report_path else "")
@@ -51,4 +52,10 @@ def apply_command(root: str, diff_path: str) -> str:
     if "://" in diff_path:
         return f"download {diff_path}, and run git apply on it in {root}"
     arguments = ["apply", short_path(diff_path)] if os.getcwd() == root else ["-C", root, "apply", diff_path]
-    return f"git {shlex.join(arguments)}"
+    return f"git {' '.join(map(_windows_word if sys.platform == 'win32' else shlex.quote, arguments))}"
+
+
+def _windows_word(text: str) -> str:
+    """cmd.exe knows only double quotes, and Git Bash drops a bare backslash."""
+    text = text.replace("\\", "/")
+    return text if re.fullmatch(r"[\w./:-]+", text) else f'"{text}"'

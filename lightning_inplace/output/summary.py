@@ -1,6 +1,7 @@
 """What `print(report)` shows. Its length does not grow with the model."""
 
 from lightning_inplace.output import tables
+from lightning_inplace.output.comparison import standing
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.memory_text import memory_lines, saving_lines
 from lightning_inplace.report import Report
@@ -19,7 +20,7 @@ def summarize(report: Report) -> str:
 
 def headline(report: Report) -> str:
     tracked = f" ({plural(report.tracked_batches, 'batch')} tracked)" if report.tracked_batches else ""
-    return f"In-place report: {tables.outcome(report)}{tracked}"
+    return f"In-place report: {standing(report)}{tracked}"
 
 
 def sections(report: Report) -> dict[str, list[str]]:

@@ -6,7 +6,7 @@ from traceback import walk_tb
 from lightning_inplace._torch.allocators import is_out_of_memory
 from lightning_inplace.diagnosis.conflicts import distinct
 from lightning_inplace.errors import InplaceError, add_advice, fault_behind, text_of
-from lightning_inplace.gaps import Gaps
+from lightning_inplace.gaps import Gaps, stop_behind
 from lightning_inplace.options import Options
 from lightning_inplace.origins import is_plumbing
 from lightning_inplace.output import notices, terminal
@@ -42,7 +42,7 @@ class Ending:
         if fault is not None and not _is_silent(fault):
             notes = self._record_fault(fault, notes)
         has_diff = fault is not None and self._has_made_late_diff(fault)
-        report.error = _describe(fault or error)
+        report.error = describe_error(fault or error)
         self._findings.send(report.error)
         if fault is not None:
             self._ranks.wait_for_other_failures()
@@ -113,11 +113,11 @@ def _is_silent(fault: BaseException) -> bool:
     return isinstance(fault, InplaceError) and bool(fault.conflicts) and not fault.torch_message
 
 
-def _describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     if _is_silent(error):
         return "InplaceError: the run is strict, and has a silent fault"
     text = error.torch_message if isinstance(error, InplaceError) and error.torch_message else text_of(error)
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return stop_behind(error) or ": ".join(filter(None, [type(error).__name__, text]))
 
 
 def _line_of(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from lightning_inplace._torch.tensors import tensors_in
 from lightning_inplace.diagnosis.graph_hints import hints_from_traceback
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.errors import text_of
-from lightning_inplace.gaps import Gaps, logging_io_errors
+from lightning_inplace.gaps import Gaps, has_ended_well, logging_io_errors
 from lightning_inplace.options import Options
 from lightning_inplace.output import notices
 from lightning_inplace.output.message import patch_text
@@ -118,7 +118,7 @@ class Run:
         )
         self._watched_batch: tuple[object, BatchCopy] | None = None
         self._step_label = self._extra_steps = 0
-        self._has_given_verdict = False
+        self._has_given_verdict = self._owes_start = False
         self._restore_function_modes = remember_function_modes()
         self.steps_done = 0
         self.is_tracking = options.tracks(0)
@@ -159,12 +159,25 @@ class Run:
 
     def open(self) -> None:
         self._reporting.report.has_ended, self._hooks.explain_after_end = False, None
+        self._owes_start = True
         self.ledger.open()
         self._restore_function_modes = remember_function_modes()
         if not MODES_SEE_INDEXING:
             self.add_note(_INDEXING)
         self._join_ranks()
         routing.listen_to_optimizers(self._optimizer_stepped, self.gaps)
+
+    def publish_start(self) -> None:
+        """For the first step, so that a run which is killed leaves a report with no end. Later calls do nothing."""
+        if self._owes_start:
+            self._owes_start = False
+            with without_function_modes():
+                self._reporting.publish_start(self._step_label)
+
+    def withdraw(self) -> None:
+        """Takes the files back, since another run turns out to have the training."""
+        self._owes_start = True
+        self._reporting.withdraw()
 
     def add_note(self, note: str) -> None:
         self._reporting.add_notes([note])
@@ -278,7 +291,7 @@ class Run:
                 listener(self._reporting.report)
 
     def _close(self, error: BaseException | None, notes: Sequence[str], is_empty: bool) -> None:
-        is_success = error is None or (isinstance(error, SystemExit) and not error.code)
+        is_success = has_ended_well(error)
         if is_empty:
             self._measuring.discard()
         self.pause(is_success)

@@ -19,7 +19,7 @@ from lightning_inplace.profiling.profiler import Profiler
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.report import AuditEntry, Conflict, Report, Status
 from lightning_inplace.run.front_end import FrontEnd
-from lightning_inplace.run.ranks import Ranks
+from lightning_inplace.run.ranks import Ranks, is_first_rank
 from lightning_inplace.tracking.inplace_uses import InplaceUses
 
 if TYPE_CHECKING:
@@ -60,6 +60,18 @@ class Reporting:
         if self._ranks.rank == 0:
             publisher = self._own_publisher()
             self._ranks.lead(publisher and publisher.folder)
+        else:
+            self.withdraw()  # it may have begun before there was a group
+
+    def publish_start(self, step: int) -> None:
+        if self._front_end.open_publisher is not None and is_first_rank():
+            self.publish(step)
+
+    def withdraw(self) -> None:
+        publisher, self._publisher = self._publisher, None
+        if publisher is not None and publisher.folder is not None:
+            with logging_io_errors("tidy its folder"):
+                publisher.folder.release()
 
     def record(self, conflicts: list[Conflict]) -> list[Conflict]:
         """Returns those that are new."""

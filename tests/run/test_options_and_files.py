@@ -1,6 +1,7 @@
 """The guard's arguments, its files, and what happens when they cannot be written."""
 
 import json
+import shutil
 from pathlib import Path
 
 import fsspec
@@ -52,7 +53,7 @@ def test_bad_arguments_are_named(arguments):
 def test_a_clean_run_prints_one_line(capsys):
     fit(clean, InplaceGuard(steps=3))
     lines = [line for line in capsys.readouterr().err.splitlines() if "inplace" in line.partition(":")[0]]
-    assert lines == ["lightning-inplace: no fault in 3 steps (1 in-place site); see inplace/report.json"]
+    assert lines == ["lightning-inplace: no in-place fault in 3 steps (1 in-place site); see inplace/report.json"]
 
 
 def test_a_disabled_guard_does_nothing(capsys):
@@ -78,7 +79,7 @@ def test_the_diagnosis_is_on_disk_when_the_error_leaves_fit(logger, folder, even
     with pytest.raises(InplaceError, match=f"{folder}/report.json"):
         fit(faulty, guard, logger=logger())
     assert Report.load(folder) == Report.load(Path(folder, "report.json")) == guard.report
-    (text,) = EventAccumulator(events).Reload().Tensors("inplace/diagnosis")
+    *_, text = EventAccumulator(events).Reload().Tensors("inplace/diagnosis")
     assert b"hidden += 1" in text.tensor_proto.string_val[0]
 
 
@@ -102,13 +103,13 @@ def test_a_remote_log_folder(tmp_path):
     assert fsspec.filesystem("memory").glob(f"{url}/version_0/events.*")
 
 
-@pytest.mark.parametrize("obstacle", ["no folder", "folder in its place"])
+@pytest.mark.parametrize("obstacle", ["no folder", "file in its place"])
 def test_a_report_that_cannot_be_written_costs_a_log_line(obstacle, caplog):
     class Sabotaged(Net):
         def on_train_batch_start(self, batch, batch_idx):
-            if obstacle == "folder in its place" and batch_idx == 1:  # the run has claimed its folder by now
-                Path("out/inside/report.json").unlink()
-                Path("out/inside/report.json").mkdir()
+            if obstacle == "file in its place" and batch_idx == 1:  # the run has claimed its folder by now
+                shutil.rmtree("out/inside")
+                Path("out/inside").touch()
 
     if obstacle == "no folder":
         Path("out").touch()

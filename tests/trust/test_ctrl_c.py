@@ -10,13 +10,14 @@ import sys
 from pathlib import Path
 
 import leftovers
+import libcst
 import pytest
 import torch
 from torch import nn
 
 import lightning_inplace
 from lightning_inplace import track
-from lightning_inplace.gaps import InternalError
+from lightning_inplace.gaps import RAISE_VARIABLE, InternalError, logging_io_errors
 
 PACKAGE = str(Path(lightning_inplace.__file__).parent)
 
@@ -107,3 +108,28 @@ def test_it_arrives_and_leaves_no_hook_or_mode(is_faulty, batches, most, monkeyp
             clean_up()
     assert not problems, "\n".join(problems)
     assert strikes > 15
+
+
+def test_it_arrives_from_inside_libcst_whose_cleanup_raises_another_error(monkeypatch):
+    monkeypatch.delenv(RAISE_VARIABLE)
+
+    def interrupt(self, state):
+        if hasattr(state, "provider"):  # it is working out positions
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(libcst.Name, "_codegen_impl", interrupt)
+    with pytest.raises(KeyboardInterrupt), track(fix=True):
+        Model(is_faulty=True)(torch.ones(2, 4)).backward()
+
+
+def test_one_that_has_arrived_is_not_raised_again_by_a_failed_write(caplog):
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+
+        def write():
+            with logging_io_errors("write the report"):
+                raise OSError("the disk is full")
+
+        write()
+    assert "the disk is full" in caplog.text

@@ -80,7 +80,7 @@ def test_modules_on_another_thread_are_left_alone_with_a_gap(fix, capsys):
     torch.testing.assert_close(gradients, scattered_gradients(nn.Identity())[0], rtol=0, atol=0)
     gap = report.unchecked[0]
     assert "another thread" in gap and gap in str(report)
-    assert "no conflicts" not in str(report) and "no fault" not in capsys.readouterr().err
+    assert "no conflicts" not in str(report) and "no in-place fault" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("fix", [False, True])

@@ -21,8 +21,8 @@ from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.lost_writes import LostWrites
 from lightning_inplace.tracking.naming import Names
 
-ALL_CLEAR = re.compile(r"\bno fault|\bno conflicts")
-REASSURANCE = re.compile(r"\bno fault|\bno conflicts|\bsafe\b")
+ALL_CLEAR = re.compile(r"\bno (?:in-place )?fault|\bno conflicts")
+REASSURANCE = re.compile(r"\bno (?:in-place )?fault|\bno conflicts|\bsafe\b")
 
 
 def healthy(self, x, y):
@@ -59,7 +59,7 @@ def assert_claims_nothing(report, terminal):
 
 def test_a_run_with_no_gap_does_reassure(capsys):
     fit(lambda: Net(healthy), guard := InplaceGuard())
-    assert "no fault" in capsys.readouterr().err
+    assert "no in-place fault" in capsys.readouterr().err
     assert set(REASSURANCE.findall(str(guard.report))) == {"no conflicts", "safe"}
 
 

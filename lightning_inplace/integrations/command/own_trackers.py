@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_inplace.errors import fault_behind, text_of
+from lightning_inplace.errors import fault_behind
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.integrations import plain
 from lightning_inplace.integrations.loop import Loop, new_publisher
@@ -16,6 +16,7 @@ from lightning_inplace.options import Options, absolute_folder
 from lightning_inplace.output import notices
 from lightning_inplace.output.findings import line_of
 from lightning_inplace.report import Report, Status
+from lightning_inplace.run.ending import describe_error
 from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.text import short_path
 
@@ -44,6 +45,7 @@ class OwnTrackers:
         self._explained: int | None = None  # the id of the latest fault, whose traceback must not be kept alive
         self._has_news_to_tell = False
         self.has_writer = self.were_used = False
+        self.scripts_loop: ScriptsLoop | None = None
 
     def listen(self) -> None:
         """From now on, each tracker that the script makes reports here."""
@@ -73,8 +75,8 @@ class OwnTrackers:
         if report.diff:
             written = self._publisher.latest_diff if loop.is_writer and self._publisher else b""
             self._diff = written or report.diff.encode(errors="surrogateescape")
-        # A script may have a block for each step, so only news is written at once.
-        if earlier is None or _news_in(earlier) != _news_in(self._report):
+        # A script may have a block for each step, so only news is written at once. The writer has just said "ended".
+        if earlier is None or loop.is_writer or _news_in(earlier) != _news_in(self._report):
             self._publish(self._report)
 
     def close(self, error: BaseException | None) -> None:
@@ -84,7 +86,7 @@ class OwnTrackers:
         report.has_ended = True
         if error is not None and not self.have_explained(error):
             report.status = Status.FAILED.value
-            report.error = ": ".join(filter(None, [type(error).__name__, text_of(error)]))
+            report.error = describe_error(error)
         folder = self._publish(report)
         path = folder and f"{folder}/report.json"
         if self._has_news_to_tell and report.status != Status.FAILED:
@@ -106,6 +108,7 @@ class ScriptsLoop(Loop):
     def __init__(self, trackers: OwnTrackers, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._trackers, self._saw_backward = trackers, False
+        trackers.scripts_loop = self
 
     @property
     def is_displaced(self) -> bool:
@@ -120,6 +123,10 @@ class ScriptsLoop(Loop):
         if not self.is_displaced:
             super().optimizer_stepped(optimizer)
 
+    def _note_activity(self) -> None:
+        if not self.is_displaced:
+            super()._note_activity()
+
 
 class _TrackersLoop(Loop):
     def __init__(self, trackers: OwnTrackers, options: Options, model: Module | None, front_end: FrontEnd) -> None:
@@ -131,6 +138,8 @@ class _TrackersLoop(Loop):
 
     def open(self) -> None:
         self._trackers.were_used = True
+        if (outer := self._trackers.scripts_loop) is not None and outer.is_displaced:
+            outer.run.withdraw()
         super().open()
 
     def close(self, error: BaseException | None) -> None:

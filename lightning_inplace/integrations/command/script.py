@@ -12,7 +12,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from lightning_inplace.errors import InplaceError, fault_behind
-from lightning_inplace.integrations.command.import_hook import after_import
+from lightning_inplace.gaps import has_ended_well
+from lightning_inplace.integrations.import_hook import after_import
 from lightning_inplace.options import Options
 from lightning_inplace.output.message import describe
 from lightning_inplace.output.notices import say
@@ -50,7 +51,7 @@ class TrackedScript:
     ) -> None:
         if os.getpid() != self._process:  # a forked child comes this way too
             return
-        ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
+        ended_well = has_ended_well(error)
         try:
             has_report = self._stop(None if ended_well else error)
         except InplaceError as strict_error:  # it is no consequence of the script's own exit
@@ -58,7 +59,7 @@ class TrackedScript:
         if self._trackers is not None and self._trackers.were_used:
             self._trackers.close(None if ended_well else error)
         elif ended_well and not (has_report or self._has_trainer or self._has_workers):
-            print("lightning-inplace: no step was tracked, and none failed", file=sys.stderr)
+            say("no step was tracked")  # one may have failed all the same, on another thread
         if ended_well and self._options.strict and self._silent:
             say(f"the run is strict, and the script went on past a silent fault\n\n{describe(self._silent)}")
             raise SystemExit(1)
@@ -90,6 +91,7 @@ class TrackedScript:
         is_explained = fault_behind(error) is None or (self._trackers and self._trackers.have_explained(error))
         if (loop.is_idle or loop.is_displaced) and not loop.run.report.conflicts and is_explained:
             loop.run.abandon()
+            loop.run.withdraw()
             return False
         loop.close(error)
         return True

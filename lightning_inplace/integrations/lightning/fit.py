@@ -73,6 +73,7 @@ class GuardedFit:
 
     def batch_started(self, batch_index: int) -> None:
         self._batch_index, self._is_in_batch = batch_index, True
+        self.run.publish_start()
         self.run.begin_batch(f"epoch {self._trainer.current_epoch}, batch {batch_index}")
         if self._unwrap is None:
             self.run.intercept()

@@ -202,7 +202,9 @@ def test_a_clean_script_ends_bit_for_bit_as_under_python(watch):
     expected, result = run(sys.executable, "train.py"), run(*COMMAND, watch, "--steps", "3", "train.py")
     assert result.returncode == 0
     assert result.stdout == expected.stdout
-    assert re.fullmatch(r"lightning-inplace: no fault in 3 steps \(.*\); see inplace/report.json\n", result.stderr)
+    assert re.fullmatch(
+        r"lightning-inplace: no in-place fault in 3 steps \(.*\); see inplace/report.json\n", result.stderr
+    )
     report = Report.load("inplace")
     assert (report.status, report.tracked_batches) == ("ok", 3)
     assert {"Sequential", "Sequential.3"} <= {layer.name for layer in report.layers}

@@ -39,7 +39,7 @@ def test_the_run_holds_what_the_tracker_saw():
     report = reports["out"]
     assert (report.tracked_batches, report.unchecked, report.has_ended) == (12, [], True)
     assert {"0", "1"} <= {layer.name for layer in report.layers}
-    assert printed == "lightning-inplace: no fault in 12 steps (0 in-place sites); see out/report.json\n"
+    assert printed == "lightning-inplace: no in-place fault in 12 steps (0 in-place sites); see out/report.json\n"
     assert list(Path("out").glob("events.out.tfevents.*"))
 
 
