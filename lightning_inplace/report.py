@@ -9,6 +9,9 @@ from typing import Any, get_args, get_origin
 from lightning_inplace._python import StrEnum
 
 FORMAT_VERSION = 1
+MOST_BYTES = 128 * 2**20
+MOST_LEVELS = 64
+_JSON_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a whole number"}
 
 
 class Kind(StrEnum):
@@ -283,6 +286,7 @@ class Report:
     has_ended: bool | None = None  # False while the run goes on or if it was killed, and None in an old report
     memory: Memory | None = None
     savings: list[Saving] = field(default_factory=list)
+    diff_root: str = ""  # the folder that the diff's paths start from
 
     def __str__(self) -> str:
         from lightning_inplace.output.summary import summarize
@@ -303,19 +307,16 @@ class Report:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Report":
         """Raises ValueError for anything but a report in a format that this release knows."""
-        data = json.loads(text)
+        data = parse_json(text)
         version = data.get("format_version") if isinstance(data, dict) else None
-        if not isinstance(version, int):
+        if not isinstance(version, int) or version < 1:
             raise ValueError("it has no format_version, so it is not a lightning-inplace report")
         if version > FORMAT_VERSION:
             raise ValueError(
                 f"it has format version {version}, and this release reads up to {FORMAT_VERSION}: "
                 "upgrade lightning-inplace"
             )
-        try:
-            report: Report = from_plain(cls, data)
-        except (AttributeError, TypeError) as error:
-            raise ValueError(f"its fields are damaged ({error})") from error
+        report: Report = from_plain(cls, data, "report")
         # A report with no `repaired` fields patched all that it could, if it patched anything.
         for conflict, stored in zip(report.conflicts, data.get("conflicts", ()), strict=True):
             conflict.repaired = stored.get("repaired", conflict.patchable and report.status == Status.REPAIRED)
@@ -330,20 +331,52 @@ class Report:
         if filesystem.isdir(location):
             location += "/report.json"
         try:
-            return cls.from_json(filesystem.cat_file(location))
+            with filesystem.open(location) as file:
+                return cls.from_json(file.read(MOST_BYTES + 1))
         except ValueError as error:
             raise ValueError(f"cannot read {location}: {error}") from error
 
 
-def from_plain(annotation: Any, value: Any) -> Any:
-    """The inverse of `dataclasses.asdict`. Unknown fields are skipped, so adding one needs no new format version."""
-    if value is None:
-        return None
-    if get_origin(annotation) is UnionType:
-        return from_plain(get_args(annotation)[0], value)
-    if get_origin(annotation) is list:
-        return [from_plain(get_args(annotation)[0], item) for item in value]
-    if isinstance(annotation, type) and is_dataclass(annotation):
-        types = {each.name: each.type for each in fields(annotation)}
-        return annotation(**{name: from_plain(types[name], item) for name, item in value.items() if name in types})
-    return value
+def parse_json(text: str | bytes) -> Any:
+    """`json.loads`, within the limits on size and nesting."""
+    if len(text) > MOST_BYTES:
+        raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
+    try:
+        data = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"it is damaged, or is not JSON ({error})") from error
+    except RecursionError:
+        pass
+    else:
+        level = [data] if isinstance(data, (dict, list)) else []
+        for _ in range(MOST_LEVELS):
+            items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+            level = [item for item in items if isinstance(item, (dict, list))]
+        if not level:
+            return data
+    raise ValueError(f"it is nested deeper than the limit of {MOST_LEVELS} levels")
+
+
+def from_plain(annotation: Any, value: Any, where: str = "") -> Any:
+    """The inverse of `dataclasses.asdict`. Unknown fields are skipped, so adding one needs no new format version.
+
+    Raises ValueError for a value of the wrong type, and says `where` it is.
+    """
+    if isinstance(annotation, UnionType):
+        return None if value is None else from_plain(get_args(annotation)[0], value, where)
+    is_record = is_dataclass(annotation)
+    kind: Any = dict if is_record else get_origin(annotation) or annotation
+    if type(value) is not kind and (kind, type(value)) != (float, int):
+        raise ValueError(f"{where} is damaged: it should be {_JSON_NAMES.get(kind, 'a number')}")
+    if kind in (int, float) and not abs(value) < 2**64:  # NaN too
+        raise ValueError(f"{where} is damaged: the number is out of range")
+    if kind is list:
+        return [from_plain(get_args(annotation)[0], item, f"{where}[{index}]") for index, item in enumerate(value)]
+    if not is_record:
+        return value
+    known = (each for each in fields(annotation) if each.name in value)
+    given = {each.name: from_plain(each.type, value[each.name], f"{where}.{each.name}") for each in known}
+    try:
+        return annotation(**given)
+    except TypeError as error:
+        raise ValueError(f"{where} is damaged: {str(error).partition('() ')[2]}") from error

@@ -9,6 +9,8 @@ from lightning_inplace.output.tables import outcome
 from lightning_inplace.report import Conflict, Layer, Report, Site, Status
 from lightning_inplace.text import plural
 
+NO_END = "no end recorded"
+NO_END_REMARK = "No end was recorded: the run was killed, or has not ended yet."
 # What lasts comes first, so that a stack of them has a level base.
 PARTS = {
     "parameter_bytes": "parameters",
@@ -99,13 +101,11 @@ def compare(before: Report, after: Report) -> Comparison:
 
 def standing(report: Report) -> str:
     """The outcome, and whether it is final."""
-    if not is_unfinished(report):
-        return outcome(report)
-    return f"not finished: {outcome(report)}" + (" so far" if report.tracked_batches or report.conflicts else "")
+    return f"{NO_END}: {outcome(report)}" if is_unfinished(report) else outcome(report)
 
 
 def is_unfinished(report: Report) -> bool:
-    """The run is still going, or it was killed. The report cannot tell which."""
+    """The run was killed, or has not ended yet. The report cannot tell which."""
     return report.has_ended is False and report.status != Status.FAILED
 
 

@@ -13,7 +13,7 @@ class Diffs:
 
     def __init__(self, front_end: FrontEnd, reporting: Reporting, gaps: Gaps) -> None:
         self._front_end, self._reporting, self._gaps = front_end, reporting, gaps
-        self._root = self._no_diff_note = ""
+        self._no_diff_note = ""
 
     def update(self, source_fix: SourceFix) -> None:
         """For a new patch. An earlier diff goes even if there is no new one, since it would not cover that patch."""
@@ -34,7 +34,8 @@ class Diffs:
             except Unprovable as obstacle:
                 return str(obstacle)
             self._reporting.report.diff, self._reporting.diff_bytes = diff.text, diff.content
-            self._root, self._no_diff_note = diff.root, ""
+            self._reporting.report.diff_root = diff.root
+            self._no_diff_note = ""
             return ""
         return "making it failed"
 
@@ -46,4 +47,4 @@ class Diffs:
     def way_to_apply(self, folder: str | None) -> str:
         if folder is None:
             return "report.diff has the edit that makes it last. Pass a dirpath to get it as fix.diff."
-        return notices.apply_command(self._root, f"{folder}/fix.diff")
+        return notices.apply_command(self._reporting.report.diff_root, f"{folder}/fix.diff")

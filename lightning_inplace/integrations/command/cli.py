@@ -20,8 +20,9 @@ Runs a training script as Python would, and names the lines behind PyTorch's
 "modified by an inplace operation" error. The script needs no edit, and may use
 plain PyTorch, Lightning, Fabric, Accelerate or Hugging Face's Trainer.
 
-show prints a stored report, and compare prints what changed between two. If the
-working directory has a script of either name, the script is run instead."""
+show prints a stored report, and compare prints what changed between two. A
+folder means its newest run. If the working directory has a script of either
+name, the script is run instead."""
 
 _EPILOG = """\
 Options go before SCRIPT. What follows it is passed to the script, and the exit
@@ -32,7 +33,7 @@ examples:
   lightning-inplace --fix --steps 50 -m project.train
   lightning-inplace --strict --ignore vendored train.py
   torchrun --nproc-per-node 2 -m lightning_inplace train.py
-  lightning-inplace compare inplace inplace/run_2"""
+  lightning-inplace compare lightning_logs/version_0 lightning_logs/version_1"""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

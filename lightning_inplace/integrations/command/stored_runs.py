@@ -1,27 +1,28 @@
 """`lightning-inplace show` and `compare`, which read stored reports and need no torch."""
 
 import argparse
+import io
 import os
+import posixpath
 import re
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 
 import fsspec
 
 from lightning_inplace.integrations.command.comparison_text import comparison_text
 from lightning_inplace.output import terminal
-from lightning_inplace.output.comparison import compare, is_unfinished, standing
+from lightning_inplace.output.comparison import NO_END_REMARK, compare, is_unfinished, standing
 from lightning_inplace.output.folders import REPORT
 from lightning_inplace.report import Report
 from lightning_inplace.text import plural, printable
 
-_RUN = "a report.json, its folder, or the log folder that holds inplace/; local or an fsspec URL"
-_UNFINISHED = "This run has not finished: it is still going, or it was killed."
+_RUN = "a report.json, or a folder, which means its newest run; local or an fsspec URL"
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog=f"lightning-inplace {arguments[0]}", allow_abbrev=False)
+    render: Callable[..., str]
     if arguments[0] == "show":
         parser.description, names, render = "Prints a stored report.", ["RUN"], _shown
     else:
@@ -31,62 +32,76 @@ def main(arguments: Sequence[str]) -> None:
         parser.add_argument(name, help=_RUN)
     paths = list(vars(parser.parse_args(arguments[1:])).values())
     try:
-        runs = [(path, _load(path)) for path in paths]
-    except ValueError as error:
+        text = render(*paths)
+    except (ImportError, OSError, RecursionError, ValueError) as error:
         parser.error(printable(str(error)))
-    try:
-        text = render(runs)
-    except (AttributeError, TypeError, ValueError) as error:  # loading does not check the type of each figure
-        parser.error(printable(f"cannot read {' or '.join(paths)}: its fields are damaged ({error})"))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(terminal.styled(text, sys.stdout), flush=True)
     except BrokenPipeError:  # as under `| head`. Python would flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _load(path: str) -> Report:
-    try:
-        filesystem, location = fsspec.url_to_fs(path)
-        if not path or not filesystem.exists(location):
-            raise ValueError(f"cannot find {path!r}")
-        for inside in ("", f"/{REPORT}", f"/inplace/{REPORT}"):
-            if filesystem.isfile(location + inside):
-                return Report.load(path.rstrip("/") + inside)
-        nearby = sorted(
-            found for depth in ("*", "*/inplace") for found in filesystem.glob(f"{location}/{depth}/{REPORT}")
-        )
-        has_events = bool(filesystem.glob(f"{location}/*tfevents*"))
-    except (ImportError, OSError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
-    example = path.rstrip("/") + nearby[-1].removeprefix(location).removesuffix(f"/{REPORT}") if nearby else ""
-    elsewhere = ". If the run was given a dirpath, name that folder" if has_events else ""
-    raise ValueError(f"{path!r} holds no {REPORT}" + (f". Name one run, such as {example}" if example else elsewhere))
-
-
-def _shown(runs: list[tuple[str, Report]]) -> str:
-    ((path, report),) = runs
-    remarks = [_UNFINISHED] if is_unfinished(report) else []
-    return "\n".join([_title(path, report), *remarks, *_newer_runs(path), "", str(report)])
-
-
-def _newer_runs(path: str) -> list[str]:
-    """A default folder keeps the first run, which is seldom the one that the user is after."""
+def _runs_at(path: str) -> list[str]:
+    """The runs that a path may mean, oldest first: those in the folder or, if it has none, those in its children."""
     filesystem, location = fsspec.url_to_fs(path)
-    with suppress(OSError):
-        found = (re.fullmatch(r".*/run_(\d+)/[^/]+", each) for each in filesystem.glob(f"{location}/run_*/{REPORT}"))
-        if numbers := [int(match[1]) for match in found if match]:
-            return [
-                printable(f"This is the first run in this folder. The newest is {path.rstrip('/')}/run_{max(numbers)}.")
-            ]
-    return []
+    if not path or not filesystem.exists(location):
+        raise ValueError(f"cannot find {path!r}")
+    if not filesystem.isdir(location):
+        return [path]
+
+    def names_in(inside: str) -> list[str]:
+        entries = filesystem.ls(location + inside, detail=False) if filesystem.isdir(location + inside) else []
+        return [posixpath.basename(entry.rstrip("/")) for entry in entries]
+
+    def runs_in(parent: str) -> list[str]:
+        homes = [parent, f"{parent}/inplace"]
+        later = [f"{home}/{name}" for home in homes for name in names_in(home) if re.fullmatch(r"run_\d+", name)]
+        found = [inside for inside in homes + later if filesystem.isfile(f"{location}{inside}/{REPORT}")]
+        if found[:2] == homes:
+            try:
+                Report.load(path.rstrip("/") + parent)
+            except ValueError:  # it is the script's own, and ours went into `inplace`
+                return found[1:]
+        return found
+
+    def age(inside: str) -> tuple[str, list[int]]:
+        """A run's marker has its start in its name, which outlasts a copy of the folder."""
+        marker = max((name for name in names_in(inside) if name.startswith(".run-")), default="")
+        return marker, [int(number) for number in re.findall(r"\d+", inside)]
+
+    found = runs_in("") or [inside for name in sorted(names_in("")) for inside in runs_in(f"/{name}")]
+    if not found:
+        has_events = any("tfevents" in name for name in names_in(""))
+        raise ValueError(
+            f"{path!r} holds no {REPORT}" + ". If the run was given a dirpath, name that folder" * has_events
+        )
+    return [path.rstrip("/") + inside if inside else path for inside in sorted(found, key=age)]
 
 
-def _compared(runs: list[tuple[str, Report]]) -> str:
-    lines = []
-    for side, (path, report) in zip(("before", "after"), runs, strict=True):
+def _shown(path: str) -> str:
+    *earlier, newest = _runs_at(path)
+    report = Report.load(newest)
+    lines = [_title(newest, report)]
+    if earlier:
+        previous = f"{earlier[-1].rstrip('/')}/{REPORT}"
+        lines.append(printable(f"This is the newest of {len(earlier) + 1:,} runs. The one before it is {previous}."))
+    if is_unfinished(report):
+        lines.append(NO_END_REMARK)
+    return "\n".join([*lines, "", str(report)])
+
+
+def _compared(before: str, after: str) -> str:
+    earlier, after = _runs_at(before), _runs_at(after)[-1]
+    # A folder that holds the run after means the run before that one.
+    locations = [fsspec.url_to_fs(path)[1].removesuffix(f"/{REPORT}") for path in (*earlier, after)]
+    before = earlier[locations.index(locations[-1]) - 1]
+    lines, reports = [], [Report.load(before), Report.load(after)]
+    for side, path, report in zip(("before", "after"), (before, after), reports, strict=True):
         state = f"{printable(standing(report))} ({plural(report.tracked_batches, 'batch')} tracked)"
         lines += [f"{side:8}{_title(path, report)}", f"{'':8}{state}"]
-    return "\n".join([*lines, "", comparison_text(compare(runs[0][1], runs[1][1]))])
+    return "\n".join([*lines, "", comparison_text(compare(*reports))])
 
 
 def _title(path: str, report: Report) -> str:

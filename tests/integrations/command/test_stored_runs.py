@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from lightning_inplace.output.folders import claim_folder
+from lightning_inplace.output.publisher import Publisher
 from lightning_inplace.report import Conflict, Layer, Memory, Report, Site
 
 COMMAND = Path(sys.executable).with_name("lightning-inplace")
@@ -27,18 +29,50 @@ def store(folder, text):
 @pytest.mark.parametrize("path", ["show/version_0", "show/version_0/inplace/", "show/version_0/inplace/report.json"])
 def test_show_prints_a_stored_report(path):
     store("show/version_0/inplace", RELEASED.read_text())  # a folder of that name is no script
-    assert run("show", path).stdout == f"{path}\n\n{Report.load(RELEASED)}\n"
+    title, _, rest = run("show", path).stdout.partition("\n")
+    assert title.startswith("show/version_0/inplace") and rest == f"\n{Report.load(RELEASED)}\n"
 
 
-def test_show_says_that_a_run_has_not_finished():
+def test_a_run_that_was_killed_reads_as_neither_healthy_nor_running():
     store("out", Report(tracked_batches=1, has_ended=False, script="train.py").to_json())
-    assert run("show", "out").stdout.startswith("out (train.py)\nThis run has not finished")
+    assert run("show", "out").stdout.startswith("out (train.py)\nNo end was recorded: the run was killed, or")
+    assert "\n        no end recorded: " in run("compare", "out", "out").stdout
 
 
-def test_show_points_from_the_first_run_in_a_folder_to_the_newest():
-    for folder in ("inplace", "inplace/run_2", "inplace/run_10"):
-        store(folder, Report().to_json())
-    assert "The newest is inplace/run_10." in run("show", "inplace/").stdout
+def scripts_in(*arguments):
+    return re.findall(r"\((\w+)\.py\)", run(*arguments).stdout)
+
+
+def test_a_folder_means_its_newest_run():
+    for folder, script in [("inplace", "first"), ("inplace/run_2", "second"), ("inplace/run_10", "tenth")]:
+        store(f"a[1]/{folder}", Report(script=f"{script}.py").to_json())
+    assert scripts_in("show", "a[1]") == scripts_in("show", "a[1]/inplace/") == ["tenth"]
+    assert "The one before it is a[1]/inplace/run_2/report.json" in run("show", "a[1]").stdout
+    assert scripts_in("show", "a[1]/inplace/report.json") == ["first"]
+    assert scripts_in("compare", "a[1]", "a[1]") == ["second", "tenth"]
+    assert scripts_in("compare", "a[1]/inplace", "a[1]/inplace/run_2") == ["first", "second"]
+    assert scripts_in("compare", "a[1]", RELEASED)[0] == "tenth"
+
+
+def test_the_newest_run_is_the_one_that_began_last_whatever_its_name():
+    for version in ("version_7", "version_3"):
+        Publisher(claim_folder(None, f"logs/{version}")).publish(Report(script=f"{version}.py"), b"", 0)
+    assert scripts_in("show", "logs") == ["version_3"]
+
+
+def test_the_scripts_own_report_is_passed_over():
+    store("out", '{"accuracy": 0.9}')
+    store("out/inplace", Report(script="ours.py").to_json())
+    assert scripts_in("show", "out") == ["ours"]
+
+
+@pytest.mark.slow
+def test_output_that_is_not_utf_8_gets_escapes():
+    store("out", Report(script="训练.py", notes=["naïve"]).to_json())
+    variables = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    command = [sys.executable, "-m", "lightning_inplace", "show", "out"]
+    printed = subprocess.check_output(command, env=variables, timeout=300)
+    assert rb"\u8bad\u7ec3.py" in printed and b"na\xefve" in printed
 
 
 def test_a_reader_that_has_gone_is_no_error():
@@ -89,11 +123,13 @@ def test_neither_imports_torch(arguments):
         (["show"], "required: RUN"),
         (["compare", "logs/good"], "required: AFTER"),
         (["compare", "logs/good", "typo"], "cannot find 'typo'"),
-        (["show", "logs"], "holds no report.json. Name one run, such as logs/good"),
+        (["show", "newest_is_cut"], "run_2/report.json: it is damaged"),
+        (["show", "huge"], "larger than the limit of 128 MiB"),
+        (["compare", "deep", "logs/good"], "nested deeper than the limit of 64 levels"),
         (["show", Path(__file__).parents[2] / "dashboard" / "released"], "given a dirpath, name that folder"),
         (["show", "newer"], "upgrade lightning-inplace"),
         (["show", "cut"], "cut/report.json"),
-        (["compare", "logs/good", "damaged"], "damaged"),
+        (["compare", "logs/good", "damaged"], "tracked_batches is damaged"),
         (["show", "nosuchprotocol://run"], "nosuchprotocol"),
     ],
 )
@@ -101,6 +137,11 @@ def test_bad_input_is_named(arguments, complaint):
     store("logs/good", Report().to_json())
     store("newer", '{"format_version": 99}')
     store("cut", '{"format')
+    store("newest_is_cut", Report().to_json())
+    store("newest_is_cut/run_2", '{"format')
+    store("deep", "[" * 100_000)
+    store("huge", "")
+    os.truncate("huge/report.json", 2**32)
     store("damaged", '{"format_version": 1, "tracked_batches": "many"}')
     result = run(*arguments)
     assert (result.returncode, result.stdout) == (2, "")
