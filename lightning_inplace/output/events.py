@@ -12,9 +12,8 @@ from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR, Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from lightning_inplace.output import tables
-from lightning_inplace.output.comparison import standing
 from lightning_inplace.output.event_file import EventFile
-from lightning_inplace.output.message import describe
+from lightning_inplace.output.message import diagnosis_text
 from lightning_inplace.output.tags import ANNOUNCEMENT_TAG, PLUGIN_NAME, REPORT_TAG, Announcement
 from lightning_inplace.report import Layer, Report
 from lightning_inplace.text import printable
@@ -60,20 +59,23 @@ class EventLog:
         self._texts: dict[str, str] = {}
         self._announced = False
 
-    def write_report(self, report: Report, step: int, diff: bytes = b"") -> None:
+    def write_report(self, report: Report, step: int, diff: bytes = b"", folder: str = "") -> None:
         """Writes and flushes the report for the In-place tab, and the sections that changed for the Text tab."""
-        texts = {tag: _fenced(text or "None.") for tag, text in _sections(report).items() if text or tag in self._texts}
+        # An empty section is written too, since an earlier run in this folder may have filled it.
+        texts = {tag: _fenced(text or "None.") for tag, text in _sections(report).items()}
         summary = Summary()
         _add_bytes(summary, REPORT_TAG, PLUGIN_NAME, zlib.compress(report.to_json().encode()))
+        changed = Summary()
         for tag, text in texts.items():
             if text != self._texts.get(tag):
-                _add_bytes(summary, tag, "text", text.encode(errors="backslashreplace"))
+                _add_bytes(changed, tag, "text", text.encode(errors="backslashreplace"))
         is_plain = diff == report.diff.encode(errors="surrogateescape")
-        self._announcement = replace(
-            self._announcement, diff_base64="" if is_plain else base64.b64encode(diff).decode()
-        )
+        diff_base64 = "" if is_plain else base64.b64encode(diff).decode()
+        self._announcement = replace(self._announcement, diff_base64=diff_base64, folder=folder)
         writer, now = self._writer(), time()
         self._announce(writer, step, now)
+        # A record at step 0 evicts all that its tag had, so the Text tab shows only the present.
+        writer.add_summary(changed, 0, now)
         writer.add_summary(summary, step, now)
         writer.flush()
         self._texts = texts
@@ -119,15 +121,15 @@ def _choose_charts(layers: list[Layer]) -> dict[str, list[tuple[str, str]]]:
 
 
 def _sections(report: Report) -> dict[str, str]:
+    """The Text tab sorts by tag, and the diagnosis is to come first. No tag may be a scalar's too."""
     patches = tables.patch_lines(report.patches, _MOST_TEXT_ITEMS)
-    diagnosis = [f"In-place report: {standing(report)}", describe(report.conflicts) if report.conflicts else ""]
     after_diff = _AFTER_ALTERED_DIFF if re.search("[\t\r]", report.diff) else _AFTER_DIFF
     return {
-        "inplace/diagnosis": _paragraphs(*diagnosis),
-        "inplace/patches": _paragraphs("\n".join(patches), report.diff and report.diff + after_diff),
+        "inplace/diagnosis": diagnosis_text(report),
+        "inplace/fix": _paragraphs("\n".join(patches), report.diff and report.diff + after_diff),
         "inplace/layers": "\n".join(tables.layer_table(report, _MOST_TEXT_ITEMS) if report.layers else []),
-        "inplace/audit": "\n".join(tables.audit_lines(report.audit, _MOST_TEXT_ITEMS)),
         "inplace/notes": _paragraphs(report.error, *report.unchecked, *report.notes),
+        "inplace/site_audit": "\n".join(tables.audit_lines(report.audit, _MOST_TEXT_ITEMS)),
     }
 
 

@@ -17,6 +17,10 @@ class Finding:
         return self.conflicts[0]
 
     @property
+    def state(self) -> str:
+        return "repaired" if self.first.repaired else "ignored" if self.first.ignored else "open"
+
+    @property
     def leading(self) -> list[Conflict]:
         """Those of its conflicts whose write came first."""
         return [conflict for conflict in self.conflicts if conflict.follows == self.first.follows]

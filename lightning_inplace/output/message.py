@@ -5,9 +5,10 @@ import textwrap
 import unicodedata
 from collections.abc import Iterable
 
+from lightning_inplace.output.comparison import standing
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.repeats import fold_patches
-from lightning_inplace.report import Conflict, Frame, Kind, Patch, Site
+from lightning_inplace.report import Conflict, Frame, Kind, Patch, Report, Site
 from lightning_inplace.text import location, plural, printable, site_heading, size
 
 WIDTH = 116
@@ -32,19 +33,29 @@ def with_notes(text: str, notes: Iterable[str]) -> str:
     return "\n".join([text, *(line for note in notes for line in _labelled("note", note))])
 
 
-def describe(conflicts: list[Conflict], offer: str = "") -> str:
+def diagnosis_text(report: Report) -> str:
+    """How the run stands, and each finding with its state."""
+    findings = f"\n\n{describe(report.conflicts, with_states=True)}" if report.conflicts else ""
+    return f"In-place report: {standing(report)}{findings}"
+
+
+def describe(conflicts: list[Conflict], offer: str = "", with_states: bool = False) -> str:
     """A headline, then each finding with its two source lines and its advice. `offer` is the way to ask for repair."""
+
+    def state(finding: Finding) -> str:
+        return f"[{finding.state}] " if with_states else ""
+
     findings = fold(conflicts)
     if len(findings) == 1:
-        return "\n".join([_title(findings[0]), "", *_body(findings[0], offer)])
+        return "\n".join([state(findings[0]) + _title(findings[0]), "", *_body(findings[0], offer)])
     lines = [f"{len(findings)} in-place faults"]
     for number, finding in enumerate(findings[:_MOST_IN_FULL], 1):
-        lines += ["", f"{number}. {_title(finding)}", "", *_body(finding, offer)]
+        lines += ["", f"{number}. {state(finding)}{_title(finding)}", "", *_body(finding, offer)]
     if rest := findings[_MOST_IN_FULL:]:
         lines += ["", f"And {len(rest)} more, which the report has in full:"]
         for finding in rest[:_MOST_IN_BRIEF]:
             saved = f", saved {location(finding.first.save)}" if finding.first.save else ""
-            lines.append(f"  written {location(finding.first.write)}{saved}")
+            lines.append(f"  {state(finding)}written {location(finding.first.write)}{saved}")
     return "\n".join(lines)
 
 
@@ -58,7 +69,6 @@ def patch_text(patches: list[Patch]) -> str:
 
 def _title(finding: Finding) -> str:
     context = [finding.first.when] if finding.first.when else []
-    context += ["ignored"] if finding.first.ignored else []
     if ranks := finding.ranks:
         context.append(f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}")
     if finding.count > len(finding.leading) and not finding.first.carrier:
@@ -77,7 +87,7 @@ def _body(finding: Finding, offer: str) -> list[str]:
             remark = f"keeps {tensor.role}, {tensor.dtype}{tensor.shape}, for backward"
             lines += _excerpt("saved", conflict.save, finding.save_modules, remark)
         label = "unseen" if not conflict.write_seen else "freed" if conflict.kind == Kind.FREED_GRAPH else "written"
-        lines += _excerpt(label, conflict.write, finding.write_modules, _write_remark(conflict))
+        lines += _excerpt(label, conflict.write, finding.write_modules, write_remark(conflict))
     shown = {location(line.frame) for line in conflict.story}
     writes = (
         [conflict.write, *finding.other_writes] if conflict.carrier and conflict.write_seen else finding.other_writes
@@ -95,7 +105,7 @@ def _body(finding: Finding, offer: str) -> list[str]:
     return lines
 
 
-def _write_remark(conflict: Conflict) -> str:
+def write_remark(conflict: Conflict) -> str:
     tensor = conflict.tensor
     if not conflict.write_seen:
         return "the write itself was not seen; this is the nearest known line"
@@ -127,13 +137,13 @@ def _underlined(frame: Frame, remark: str) -> list[str]:
         return [f"{indent}(no source) {remark}".rstrip()]
     pieces = frame.source[: frame.start].lstrip(), frame.source[frame.start : frame.end], frame.source[frame.end :]
     before, marked, after = (printable(piece.replace("\t", " ")) for piece in pieces)
-    carets = indent + " " * _columns(before) + "^" * max(_columns(marked), 1)
+    carets = indent + " " * columns(before) + "^" * max(columns(marked), 1)
     fits = len(carets) + len(remark) < WIDTH or not remark
     remarks = [f"{carets} {remark}".rstrip()] if fits else [carets, indent + remark]
     return [(indent + before + marked + after).rstrip(), *remarks]
 
 
-def _columns(text: str) -> int:
+def columns(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else not unicodedata.combining(char) for char in text)
 
 

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 
-from lightning_inplace.report import from_plain
+from lightning_inplace.report import from_plain, parse_json
 
 PLUGIN_NAME = "inplace"
 # The report's JSON, compressed with zlib: TensorBoard checksums each byte in pure Python.
@@ -20,6 +20,7 @@ class Announcement:
     run_id: str = ""  # the same in every folder that has this run's events
     copy_of: str = ""  # in a logger's folder: the name of the folder that the user chose for the run
     diff_base64: str = ""  # the bytes of fix.diff, if they are not the report's diff in UTF-8
+    folder: str = ""  # where fix.diff is
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self)).encode()
@@ -28,7 +29,7 @@ class Announcement:
     def from_bytes(cls, content: bytes) -> "Announcement":
         """The first release left it empty."""
         try:
-            announcement: Announcement = from_plain(cls, dict(json.loads(content)))
+            announcement: Announcement = from_plain(cls, parse_json(content))
         except (TypeError, ValueError):
             return cls()
         return announcement

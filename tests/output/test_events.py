@@ -10,16 +10,18 @@ from pathlib import Path
 import fsspec
 import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
+from support import Net, fit
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.util.tensor_util import make_ndarray
 
+from lightning_inplace import InplaceGuard, InplaceWarning
 from lightning_inplace.output.events import EventLog
 from lightning_inplace.output.folders import claim_folder
 from lightning_inplace.output.publisher import Publisher
 from lightning_inplace.report import AuditEntry, Conflict, Frame, Layer, Patch, Report, SavedTensor, Site
 
-TEXT_TAGS = {f"inplace/{name}" for name in ("diagnosis", "patches", "layers", "audit", "notes")}
+TEXT_TAGS = {f"inplace/{name}" for name in ("diagnosis", "fix", "layers", "notes", "site_audit")}
 
 
 def full_report(name="drop", source="x = self.drop(x)"):
@@ -60,10 +62,10 @@ def test_a_report_is_on_disk_when_write_report_returns(tmp_path):
     assert all(tag.startswith("inplace/") for tag in events.Tags()["tensors"])
     assert "x = self.drop(x)" in text(events, "diagnosis")
     assert "turn it off" in text(events, "diagnosis")
-    assert "keeps 2.0 KiB more" in text(events, "patches")
-    assert "+fixed" in text(events, "patches")
+    assert "keeps 2.0 KiB more" in text(events, "fix")
+    assert "+fixed" in text(events, "fix")
     assert re.search(r"drop +1 +1\.500 +0\.000 +3\.0 KiB", text(events, "layers"))
-    assert "ReLU keeps its output" in text(events, "audit")
+    assert "ReLU keeps its output" in text(events, "site_audit")
 
 
 def test_the_latest_report_wins_and_equal_text_is_not_repeated(tmp_path):
@@ -75,14 +77,62 @@ def test_the_latest_report_wins_and_equal_text_is_not_repeated(tmp_path):
     assert latest_report(events) == report
     assert "failed" in text(events, "diagnosis")
     assert "None." in text(events, "notes")
-    assert len(series(events, "inplace/audit")) == 1
+    assert len(series(events, "inplace/site_audit")) == 1
 
 
-def test_a_clean_run_has_no_empty_sections(tmp_path):
-    EventLog(str(tmp_path)).write_report(Report(tracked_batches=3), 3)
-    events = read(tmp_path)
-    assert set(events.PluginTagToContent("text")) == {"inplace/diagnosis"}
-    assert "no conflicts found" in text(events, "diagnosis")
+def test_each_finding_says_how_it_stands_even_in_brief(tmp_path):
+    def lost(line, **state):
+        return Conflict("lost_write", Site("model.py", line), None, **state)
+
+    conflicts = [lost(1, repaired=True), lost(2), lost(3, ignored=True), lost(4), lost(5, repaired=True)]
+    EventLog(str(tmp_path)).write_report(Report(conflicts), 0)
+    states = re.findall(r"(?s)\[(\w+)\].*?model\.py:(\d)", text(read(tmp_path), "diagnosis"))
+    assert states == [("open", "2"), ("open", "4"), ("repaired", "1"), ("ignored", "3"), ("repaired", "5")]
+
+
+def faulty(self, x, y):
+    hidden = self.first(x).tanh()
+    hidden += 1
+    return self.loss(hidden, y)
+
+
+def losing(self, x, y):
+    y[x > 0].zero_()
+    return healthy(self, x, y)
+
+
+def healthy(self, x, y):
+    return self.loss(self.first(x), y)
+
+
+def test_under_a_logger_the_diagnosis_is_first_and_a_rerun_keeps_no_old_diff():
+    fit(lambda: Net(faulty), InplaceGuard(fix=True), logger=TensorBoardLogger("logs", "", "same"))
+    events = read("logs/same")
+    assert set(events.PluginTagToContent("text")) == TEXT_TAGS
+    assert min(TEXT_TAGS) == "inplace/diagnosis"
+    assert series(events, "inplace/patches")[-1][1] == 1
+    assert "+    hidden = hidden + 1" in text(events, "fix")
+
+    fit(lambda: Net(healthy), InplaceGuard(), logger=TensorBoardLogger("logs", "", "same"))
+    events = read("logs/same")
+    assert "None." in text(events, "fix")
+    assert "hidden" not in text(events, "diagnosis")
+
+
+@pytest.mark.parametrize("dirpath", [None, "out", "logs/same"])
+def test_a_second_fit_with_the_same_logger_does_not_hide_the_first_ones_fault(dirpath):
+    logger = TensorBoardLogger("logs", "", "same")
+    with pytest.warns(InplaceWarning):
+        fit(lambda: Net(losing), InplaceGuard(dirpath=dirpath), logger=logger)
+    fit(lambda: Net(healthy), InplaceGuard(dirpath=dirpath), logger=logger)
+    events = read("logs/same")
+    assert latest_report(events).status == "warned"
+    assert "[open] an in-place write was lost" in text(events, "diagnosis")
+    assert series(events, "inplace/open_conflicts")[-1][1] == 1
+    (file,) = Path("logs/same/inplace").rglob("*tfevents*")
+    second = latest_report(read(file.parent))
+    assert (second.status, second.has_ended) == ("ok", True)
+    assert any(note.startswith("An earlier fit with this logger left 1 conflict open") for note in second.notes)
 
 
 @pytest.mark.parametrize("hostile", ["<img src=x>", "**bold** [a](b) | c", "\n```\n# title\n````\n<hr>", "\udc80"])
@@ -155,6 +205,7 @@ def test_the_sink_may_be_closed_and_reopened(tmp_path):
     log = EventLog(logger.log_dir, lambda: logger.experiment._get_file_writer())
     log.write_report(Report(), 0)
     logger.finalize("success")
+    next(Path(logger.log_dir).glob("*tfevents*")).unlink()  # within a second, a file numbered 10 would be read before 9
     log.write_report(full_report(), 1)
     assert latest_report(read(logger.log_dir)) == full_report()
     logger.finalize("success")

@@ -1,18 +1,23 @@
 """Tells the Trainer's loggers of faults and repairs. A healthy run gives none of them a row or a step."""
 
 import tempfile
+import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.integrations.lightning import internals
 from lightning_inplace.integrations.lightning.packages import Trainer
-from lightning_inplace.output.comparison import standing
+from lightning_inplace.output.comparison import NO_END, is_unfinished
 from lightning_inplace.output.folders import DIFF, REPORT
-from lightning_inplace.output.message import describe
-from lightning_inplace.report import Report
+from lightning_inplace.output.message import diagnosis_text
+from lightning_inplace.report import Conflict, Report, Status
+from lightning_inplace.text import location, plural
 
 _DIAGNOSIS = "diagnosis.txt"
+# By the logger's id, since one need not be hashable: the conflicts of the fits that it has served.
+_CONFLICTS: dict[int, dict[tuple[object, ...], Conflict]] = {}
 
 
 class Loggers:
@@ -27,10 +32,21 @@ class Loggers:
     def publish(self, report: Report, diff: bytes) -> None:
         if not self._trainer.is_global_zero:
             return
+        if earlier := self._earlier_faults(report):
+            note = (
+                f"An earlier fit with this logger left {plural(len(earlier), 'conflict')} open, "
+                f"the first at {location(earlier[0].write)}. Its own report has the details."
+            )
+            report.notes += [] if note in report.notes else [note]
+            # A logger has one status for all of its fits.
+            has_failed = report.status == Status.FAILED or not all(conflict.silent for conflict in earlier)
+            status = (Status.FAILED if has_failed else Status.WARNED).value
+            report = replace(report, conflicts=[*report.conflicts, *earlier], status=status)
         has_fault = bool(report.patches) or any(not conflict.ignored for conflict in report.conflicts)
         peak = {"inplace/peak_memory_bytes": report.memory.peak_bytes} if report.memory else {}
         counts = _counts_of(report) if has_fault else {}
-        facts: dict[str, str | int] = {"inplace/status": report.status, **peak}
+        reads_as_healthy = is_unfinished(report) and report.status != Status.WARNED
+        facts: dict[str, str | int] = {"inplace/status": NO_END if reads_as_healthy else report.status, **peak}
         facts |= {"inplace/tracked_batches": report.tracked_batches, "inplace/unchecked": len(report.unchecked)}
         # An upload can be slow, or wait for a store that is out of reach, so a healthy run makes none.
         files = _files_of(report, diff) if has_fault else {}
@@ -45,6 +61,17 @@ class Loggers:
                 elif is_a(logger, "MLFlowLogger"):
                     _send_to_mlflow(logger, facts if facts != self._facts else {}, new_files)
         self._counts, self._facts, self._files = counts, facts, files
+
+    def _earlier_faults(self, report: Report) -> list[Conflict]:
+        """Notes this fit's conflicts. Returns the open ones of the loggers' earlier fits that this one has not met."""
+        own = {conflict.identity: conflict for conflict in report.conflicts}
+        known: dict[tuple[object, ...], Conflict] = {}
+        for logger in self._trainer.loggers:
+            if id(logger) not in _CONFLICTS:
+                weakref.finalize(logger, _CONFLICTS.pop, id(logger), None)
+            _CONFLICTS.setdefault(id(logger), {}).update(own)
+            known |= _CONFLICTS[id(logger)]
+        return [conflict for identity, conflict in known.items() if conflict.is_open and identity not in own]
 
 
 def is_a(logger: object, class_name: str) -> bool:
@@ -61,10 +88,8 @@ def _counts_of(report: Report) -> dict[str, float]:
 
 
 def _files_of(report: Report, diff: bytes) -> dict[str, bytes]:
-    diagnosis = f"In-place report: {standing(report)}\n" + (
-        f"\n{describe(report.conflicts)}\n" if report.conflicts else ""
-    )
-    files = {_DIAGNOSIS: diagnosis.encode(errors="backslashreplace"), REPORT: report.to_json().encode(), DIFF: diff}
+    diagnosis = f"{diagnosis_text(report)}\n".encode(errors="backslashreplace")
+    files = {_DIAGNOSIS: diagnosis, REPORT: report.to_json().encode(), DIFF: diff}
     return {name: content for name, content in files.items() if content}
 
 
