@@ -55,7 +55,7 @@ class InplacePlugin(TBPlugin):  # type: ignore[misc]
         answer: dict[str, Any] = {"problem": run.problem, "pending": run.pending}
         try:
             if run.report is not None:
-                answer |= {"report": report_view(run.report, run.diff), "step": run.step}
+                answer |= {"report": report_view(run.report, run.diff, run.folder), "step": run.step}
         except DAMAGE as error:
             answer["problem"] = unreadable(error)
         return Respond(request, answer, "application/json")

@@ -1,6 +1,7 @@
 """Reads the runs and their reports from TensorBoard's data provider."""
 
 import base64
+import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,12 +13,12 @@ from werkzeug import Request
 
 from lightning_inplace.dashboard.view import View, run_view
 from lightning_inplace.output.tags import ANNOUNCEMENT_TAG, PLUGIN_NAME, REPORT_TAG, Announcement
-from lightning_inplace.report import Report
+from lightning_inplace.report import MOST_BYTES, Report
 
-# A stored figure of the wrong type is noticed only when it is used.
-DAMAGE = (AttributeError, TypeError, ValueError, zlib.error)
+# TypeError is for a record that holds no bytes, and RecursionError for a module name with thousands of parts.
+DAMAGE = (RecursionError, TypeError, ValueError, zlib.error)
 
-_NO_REPORT = "This run has no report yet. It is still in its tracked steps, or its event file was cut short."
+_NO_REPORT = "This run has no report yet. It is still being written, or its event file was cut short."
 _OLD_REPORT = (
     "This is an earlier report. The newest is incomplete: it is still being written, or the event file was cut short."
 )
@@ -32,6 +33,7 @@ class StoredRun:
     diff: bytes = b""
     problem: str = ""
     pending: bool = False
+    folder: str = ""
 
 
 class Runs:
@@ -68,11 +70,15 @@ class Runs:
         pending = announcement is not None and announcement.wall_time > datum.wall_time
         announced = Announcement.from_bytes(b"" if pending or announcement is None else announcement.numpy.item())
         try:
-            report = Report.from_json(zlib.decompress(datum.numpy.item()))
+            report = Report.from_json(zlib.decompressobj().decompress(datum.numpy.item(), MOST_BYTES + 1))
             diff = base64.b64decode(announced.diff_base64) or report.diff.encode(errors="surrogateescape")
         except DAMAGE as error:
             return StoredRun(problem=unreadable(error), pending=pending)
-        return StoredRun(report, datum.step, diff, _OLD_REPORT if pending else "", pending)
+        folder = announced.folder
+        # A newer run has moved this one's files since they were announced.
+        if folder and (archive := re.search(r"\bearlier_\d+$", name)) and not folder.endswith(archive[0]):
+            folder += f"/{archive[0]}"
+        return StoredRun(report, datum.step, diff, _OLD_REPORT if pending else "", pending, folder)
 
     def _line(self, request: Request, name: str, written: float) -> View:
         key = plugin_util.experiment_id(request.environ), name

@@ -1,13 +1,23 @@
 """Turns a report into what the page draws: repeats folded, culprits marked, and source lines cut at their carets."""
 
 import base64
+import shlex
 from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
 from lightning_inplace.dashboard.hunks import Hunk, split_diff
-from lightning_inplace.output.comparison import PARTS, cold_times, compare, is_unfinished, standing
+from lightning_inplace.output.comparison import (
+    NO_END,
+    NO_END_REMARK,
+    PARTS,
+    cold_times,
+    compare,
+    is_unfinished,
+    standing,
+)
 from lightning_inplace.output.findings import Finding, fold
+from lightning_inplace.output.message import write_remark
 from lightning_inplace.output.repeats import fold_audit, fold_patches
 from lightning_inplace.report import Frame, Memory, Report, Saving, Site, Status
 from lightning_inplace.text import fold_names, printable, short_path
@@ -22,13 +32,14 @@ def run_view(report: Report) -> View:
     if report.memory is not None and report.memory.ran_out:
         state = "out of memory"
     elif is_unfinished(report):
-        state = "not finished" if report.status == Status.OK else f"{state}, not finished"
+        state = NO_END if report.status == Status.OK else f"{NO_END}, {state}"
     if ignored := sum(conflict.ignored for conflict in report.conflicts):
         state += f", {ignored:,} ignored"
     return {
         "state": state + (", with gaps" if report.unchecked and report.status != Status.FAILED else ""),
         "tone": _tone(report),
         "outcome": standing(report),
+        "open_faults": sum(conflict.is_open for conflict in report.conflicts),
         "script": printable(report.script),
         "model": printable(report.model),
     }
@@ -46,13 +57,13 @@ def comparison_view(before: Report, after: Report) -> View:
     }
 
 
-def report_view(report: Report, diff: bytes = b"") -> View:
-    """`diff` is the bytes of `fix.diff`."""
+def report_view(report: Report, diff: bytes = b"", folder: str = "") -> View:
+    """`diff` is the bytes of the `fix.diff` in `folder`."""
     hunks = split_diff(report.diff)
     findings = sorted(fold(report.conflicts), key=lambda finding: finding.first.ignored)
     return {
         **run_view(report),
-        "is_unfinished": is_unfinished(report),
+        "no_end": is_unfinished(report) and NO_END_REMARK,
         "cold_times": cold_times(report),
         "memory": _memory(report.memory) if report.memory else None,
         "savings": [_saving(saving) for saving in report.savings],
@@ -64,6 +75,7 @@ def report_view(report: Report, diff: bytes = b"") -> View:
         "notes": report.notes,
         "diff": report.diff,
         "diff_base64": base64.b64encode(diff).decode(),
+        "apply": _way_to_apply(report.diff_root, folder),
         "hunks": [asdict(hunk) for hunk in hunks],
         "findings": [_finding(finding, hunks) for finding in findings],
         "layers": _layers(report),
@@ -88,6 +100,14 @@ def report_view(report: Report, diff: bytes = b"") -> View:
             for group in fold_audit(report.audit)
         ],
     }
+
+
+def _way_to_apply(root: str, folder: str) -> View:
+    if root and folder and "://" not in folder:
+        command = f"cd {shlex.quote(root)} && git apply {shlex.quote(f'{folder}/fix.diff')}"
+        return {"where": "To make it last, run this on the machine that trained:", "command": printable(command)}
+    where = f"To make it last, download it to {printable(root) or 'the top of your repository'}, and run this there:"
+    return {"where": where, "command": "git apply fix.diff"}
 
 
 def _tone(report: Report) -> str:
@@ -149,6 +169,7 @@ def _finding(finding: Finding, hunks: list[Hunk]) -> View:
         "possible": conflict.possible,
         "patchable": conflict.patchable,
         "write_seen": conflict.write_seen,
+        "write_remark": write_remark(conflict),
         "advice": conflict.advice,
         "carrier": conflict.carrier and printable(conflict.carrier),
         "cure": conflict.cure,

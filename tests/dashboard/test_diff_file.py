@@ -1,5 +1,6 @@
 """However the diff leaves the browser, `git apply` takes it."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.slow
 SOURCES = {
     "plain": "def f(x):\n    x *= 2  # <b>é</b>\n    return x\n\n\nprint(f)\n".encode(),  # its diff ends in blank lines
     "windows": b"def f(x):\r\n\tx *= 2\r\n\treturn x",
+    "moved": b"x *= 2\n",  # a later run takes its folder
     "latin": "# coding: latin-1\nx *= 2  # é\n".encode("latin-1"),
 }
 
@@ -26,10 +28,12 @@ def fixed(name):
 
 @pytest.fixture(scope="module")
 def logdir(tmp_path_factory):
-    logdir = tmp_path_factory.mktemp("logs")
+    logdir = tmp_path_factory.mktemp("it's $logs")
     for name, source in SOURCES.items():
         diff = diff_of({str(logdir / f"{name}.py"): (source, fixed(name))})
-        Publisher(claim_folder(str(logdir / name), beside="")).publish(Report(diff=diff.text), diff.content, 0)
+        report = Report(diff=diff.text, diff_root=diff.root)
+        Publisher(claim_folder(str(logdir / name), beside="")).publish(report, diff.content, 0)
+    Publisher(claim_folder(str(logdir / "moved"), beside="")).publish(Report(), b"", 0)
     return logdir
 
 
@@ -57,9 +61,18 @@ def assert_applies(name, diff):
     assert Path(f"{name}.py").read_bytes() == fixed(name)
 
 
+@pytest.mark.parametrize("run", ["plain", "moved/earlier_1"])
+def test_the_command_applies_the_diff_from_any_folder(open_tab, url, logdir, run):
+    name = run.partition("/")[0]
+    command = open_tab(url, run).locator(".apply code", has_text=f"/{run}/fix.diff").inner_text()
+    (logdir / f"{name}.py").write_bytes(SOURCES[name])
+    subprocess.run(command, shell=True, check=True)
+    assert (logdir / f"{name}.py").read_bytes() == fixed(name)
+
+
 def test_the_download_has_the_bytes_of_fix_diff(page, open_tab, url, logdir):
     tab = open_tab(url)
-    for name in SOURCES:
+    for name in ("plain", "windows", "latin"):
         tab.get_by_label("Run", exact=True).select_option(name)
         expect(tab.locator(".whole-diff")).to_contain_text(f"+++ b/{name}.py")
         with page.expect_download() as download:

@@ -13,7 +13,7 @@ from lightning_inplace import InplaceGuard, Report
 from lightning_inplace.output.events import EventLog
 from lightning_inplace.output.folders import claim_folder
 from lightning_inplace.output.publisher import Publisher
-from lightning_inplace.report import Layer
+from lightning_inplace.report import Conflict, Layer, Site
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +50,7 @@ def test_the_picker_says_how_each_run_stands_and_when_and_what_ran(open_tab, url
     labels = [
         rf"newest · ok · {time} · <b>train\.py · Net",
         rf"crashed · failed · {time}",
-        rf"{re.escape(ODD_NAME)} · not finished · {time}",
+        rf"{re.escape(ODD_NAME)} · no end recorded · {time}",
         rf"named \(version_0\) · ok · {time} · .+ · Net",
     ]
     options = picker(open_tab(url)).locator("option:not([value=released])")
@@ -92,6 +92,31 @@ def test_reload_and_back_keep_to_the_view(page, open_tab, url):
     expect(page).to_have_url(re.compile("#inplace"))
     page.reload()
     expect(tab.locator(".sides code")).to_have_text([ODD_NAME, "crashed"])
+
+
+def test_a_run_that_was_never_picked_stays_and_a_silent_fault_elsewhere_is_told(page, tensorboard, tmp_path):
+    other = EventLog(str(tmp_path / "other"))
+    other.write_report(healthy(has_ended=False), 0)
+    EventLog(str(tmp_path / "opened")).write_report(healthy(), 0)
+    with tensorboard(tmp_path, "--reload_interval=1") as url:
+        page.goto(f"{url}#text")
+        page.get_by_role("tab", name="In-place").click()
+        tab = page.frame_locator("iframe[src*=inplace]")
+        expect(picker(tab)).to_have_value("opened")
+        lost = Conflict("lost_write", Site("model.py", 3), None, silent=True)
+        other.write_report(healthy(conflicts=[lost], status="warned"), 1)
+        expect(tab.locator(".notice p")).to_contain_text("Another run has a new fault: other")
+
+        page.reload()
+        expect(picker(tab).locator("option").first).to_contain_text("other · warned")
+        expect(picker(tab)).to_have_value("opened")
+        picker(tab).select_option("other")
+        page.reload()
+        expect(picker(tab)).to_have_value("other")
+        page.go_back()
+        expect(picker(tab)).to_have_value("opened")
+        page.go_back()
+        expect(page).to_have_url(re.compile("#text"))
 
 
 def test_a_link_to_a_missing_run_shows_no_other(page, url):

@@ -118,6 +118,9 @@ def test_an_open_fault_comes_before_a_repaired_one(open_tab, url):
     tab = open_tab(url, "mixed")
     expect_verdict(tab, "still open", "warning")
     expect(states(tab)).to_have_text(["open", "repaired"])
+    lost = tab.locator(".finding").first
+    expect(lost.locator(".written .remark")).to_have_text("writes to a temporary copy, which is then thrown away")
+    expect(lost.locator(".fix code").first).to_have_text("gate[:, [0]] = 0")
 
 
 @pytest.mark.slow
@@ -132,7 +135,7 @@ def test_the_error_that_ended_a_run_is_shown_as_text(open_tab, url):
 @pytest.mark.slow
 def test_a_run_is_not_green_while_it_goes_on_nor_after_a_late_failure(open_tab, url):
     tab = open_tab(url, "going")
-    expect_verdict(tab, "Not finished: no conflicts found so far", "plain")
+    expect_verdict(tab, "No end recorded: no ", "plain")
     tab.get_by_label("Run", exact=True).select_option("late")
     expect_verdict(tab, "Failed with RuntimeError", "bad")
     expect(tab.locator(".notes")).to_contain_text("came after the tracked steps")

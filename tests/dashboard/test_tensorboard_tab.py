@@ -99,6 +99,10 @@ def url(tmp_path_factory, tensorboard):
     EventLog(str(logdir / "<b>unusual &")).write_report(unusual_report(), 0)
     EventLog(str(logdir / "newer")).write_report(Report(format_version=99), 0)
     EventLog(str(logdir / "damaged")).write_report(Report(whole_step=["not a layer"]), 0)
+    for name, text in {"deep": "[" * 100_000, "huge": " " * (129 << 20)}.items():
+        report = Report()
+        report.to_json = text.__str__
+        EventLog(str(logdir / name)).write_report(report, 0)
     write_cut_short(logdir / "cut", [unusual_report()])
     write_cut_short(logdir / "cut-later", [Report(tracked_batches=5), unusual_report()])
     train(logdir, "clean")
@@ -247,7 +251,8 @@ def test_a_report_that_cannot_be_shown_gives_a_message(open_tab, url):
     tab = open_tab(url, "cut-later")
     expect(tab.get_by_role("alert")).to_contain_text("This is an earlier report")
     expect(tab.locator("h1")).to_have_text("No conflicts found")
-    for run, message in [("cut", "cut short"), ("newer", "upgrade lightning-inplace"), ("damaged", "cannot be read")]:
+    causes = {"cut": "cut short", "newer": "upgrade lightning-inplace", "damaged": "report.whole_step is damaged"}
+    for run, message in (causes | {"deep": "limit of 64 levels", "huge": "limit of 128 MiB"}).items():
         tab.get_by_label("Run", exact=True).select_option(run)
         expect(tab.locator("h1")).to_have_count(0)
         expect(tab.get_by_role("alert")).to_contain_text(message)

@@ -46,9 +46,10 @@ function storyLine({ label, frame, remark }) {
   return h(`div.site.${STORY_TONES.get(label) ?? "saved"}`, {}, h("h4", {}, sentence(label)), lines);
 }
 
-function sites({ save, write, write_seen: writeSeen }, isFreed) {
+function sites({ save, write, tensor, write_seen: writeSeen, write_remark: remark }, isFreed) {
   const title = !writeSeen ? "Nearest known line" : isFreed ? "Freed" : "Written";
-  return h("div.sites", {}, save && site("saved", "Saved", save), site("written", title, write));
+  // With a tensor, the stages above say what the write does.
+  return h("div.sites", {}, save && site("saved", "Saved", save), site("written", title, write, !tensor && remark));
 }
 
 function alsoAt({ also_at: frames }) {
@@ -105,8 +106,9 @@ function actor(site) {
   return name ? h("code", {}, name) : "The line below";
 }
 
-function site(tone, title, site) {
+function site(tone, title, site, remark) {
   const excerpts = site.frames.map((frame, index) => excerpt(frame, index > 0 && "called from"));
+  excerpts.splice(1, 0, remark && h("p.remark", {}, remark));
   const built = site.built && h("div.built", {}, excerpt(site.built, "built at"));
   return h(`div.site.${tone}`, {}, h("h4", {}, title), h("div", {}, owner(site), excerpts, built));
 }

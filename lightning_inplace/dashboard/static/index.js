@@ -16,8 +16,6 @@ export async function render() {
     document.head.append(h("link", { rel: "stylesheet", href, onload: done, onerror: done }));
   });
 
-  // Where the URL names no run, it means the one that was newest when the page opened.
-  let firstRun = "";
   let view = readView();
   let runs = [];
   let shown = null;
@@ -28,7 +26,7 @@ export async function render() {
 
   onViewChange(() => {
     const [old, stored] = [view, readView()];
-    view = { ...stored, run: listedName(stored.run || firstRun, runs), before: listedName(stored.before, runs) };
+    view = { ...stored, run: listedName(stored.run || view.run, runs), before: listedName(stored.before, runs) };
     page.showView(view);
     if (view.run === old.run && view.before === old.before) return;
     // The old report goes at once, since the new one may never come.
@@ -44,9 +42,10 @@ export async function render() {
       const listed = await get("runs");
       if (request !== latestRequest) return;
       runs = listed;
-      firstRun ||= runs[0]?.name ?? "";
-      view.run = listedName(view.run || firstRun, runs);
+      view.run = listedName(view.run || (runs[0]?.name ?? ""), runs);
       view.before = listedName(view.before, runs);
+      // A URL that names no run would mean another one after Reload or Back.
+      if (view.run && !readView().run) writeView(view, false);
       page.showRuns(runs, view);
       const names = [view.before, view.run].filter(Boolean);
       const wanted = names.map((name) => runs.find((run) => run.name === name));

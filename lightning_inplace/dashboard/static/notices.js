@@ -1,4 +1,4 @@
-// Tells of a run that has begun or failed while another is shown. It never takes the page over.
+// Tells of a run that has begun, failed or gained a fault while another is shown. It never takes the page over.
 
 import { fill, h } from "./dom.js";
 import { plural, sentence } from "./format.js";
@@ -7,7 +7,7 @@ import { runName } from "./picker.js";
 const MOST_SHOWN = 3;
 
 export class Notices {
-  // For each run that the user knows of, whether they know it to have failed.
+  // For each run that the user knows of, how it stood then.
   #known = null;
   #drawn = "";
   #onPick;
@@ -23,8 +23,7 @@ export class Notices {
     const seen = this.#known ? runs.filter(inView) : runs;
     this.#known ??= new Map();
     this.#learn(seen);
-    const isNews = (run) => !this.#known.has(identity(run)) || hasFailed(run) > this.#known.get(identity(run));
-    const news = runs.filter(isNews).sort((a, b) => hasFailed(b) - hasFailed(a));
+    const news = runs.filter((run) => this.#news(run)).sort((a, b) => hasFailed(b) - hasFailed(a) || faults(b) - faults(a));
     const key = JSON.stringify(news.map(({ name, state, outcome }) => [name, state, outcome]));
     if (key === this.#drawn) return;
     this.#drawn = key;
@@ -42,11 +41,18 @@ export class Notices {
   }
 
   #learn(runs) {
-    for (const run of runs) this.#known.set(identity(run), hasFailed(run));
+    for (const run of runs) this.#known.set(identity(run), run);
+  }
+
+  #news(run) {
+    const known = this.#known.get(identity(run));
+    if (hasFailed(run) && !(known && hasFailed(known))) return "Another run has failed: ";
+    if (!known) return "A new run: ";
+    return faults(run) > faults(known) && "Another run has a new fault: ";
   }
 
   #notice(run, dismiss) {
-    const title = h("strong", {}, hasFailed(run) ? "Another run has failed: " : "A new run: ");
+    const title = h("strong", {}, this.#news(run));
     return h(
       `div.notice.panel.${run.tone}`,
       {},
@@ -64,6 +70,10 @@ function identity({ id, name }) {
 
 function hasFailed({ tone }) {
   return tone === "bad";
+}
+
+function faults(run) {
+  return run.open_faults ?? 0;
 }
 
 function button(text, onclick) {

@@ -10,7 +10,7 @@ export function overview(report, step, run) {
   const facts = [
     [report.script, report.model, moment(run.written)].filter(Boolean).join(" · "),
     `Reported ${step ? `after ${plural(step, "step")}` : "before the first step ended"}${tracked}`,
-    report.is_unfinished && "The run is still going, or it was killed.",
+    report.no_end,
     report.cold_times && `The times come from ${report.cold_times}.`,
   ].map((fact) => fact && h("p", {}, fact));
   const verdict = h(`div.verdict.${report.tone}`, {}, h("h1", {}, sentence(report.outcome)), facts);

@@ -65,7 +65,7 @@ export class Page {
     const update = (id, data, draw) => this.#update(this.#sections[id], report ? data : null, () => report && draw());
     update("overview", [report, step, runs], () => overview(report, step, runs[0]));
     update("findings", report?.findings, () => findings(report.findings));
-    update("patches", [report?.patches, report?.diff, report?.findings], () => patches(report));
+    update("patches", [report?.patches, report?.diff, report?.apply, report?.findings], () => patches(report));
     update("memory", [report?.memory, report?.savings], () => memory(report.memory, report.savings));
     update("no-layers", report?.layers.length, () => !report.layers.length && noLayers());
     const audited = report ? [report.audit, report.tracked_batches > 0, report.unchecked.length > 0] : [];
@@ -93,7 +93,7 @@ function emptyState() {
     h("pre", {}, h("code", {}, SETUP)),
     h("p", {}, "Or run any PyTorch script with the command:"),
     h("pre", {}, h("code", {}, "lightning-inplace --dirpath LOGDIR train.py")),
-    h("p.muted", {}, "The report appears here by itself after the tracked steps, or at the first fault."),
+    h("p.muted", {}, "The report appears here by itself from the first step."),
     h("p.muted", {}, "Already ran it? Check that --logdir holds the run, and that its event file was not cut short."),
   );
 }

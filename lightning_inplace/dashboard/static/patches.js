@@ -5,7 +5,7 @@ import { h, heading, table } from "./dom.js";
 import { size } from "./format.js";
 import { owner, place } from "./source.js";
 
-export function patches({ patches: list, diff: text, diff_base64: base64, hunks, findings }) {
+export function patches({ patches: list, diff: text, diff_base64: base64, apply, hunks, findings }) {
   const rows = list.map(({ site, description, extra_bytes: extra }) =>
     h(
       "tr",
@@ -21,6 +21,7 @@ export function patches({ patches: list, diff: text, diff_base64: base64, hunks,
     (list.length || text) && [
       heading("Patches", list.length && "In force for this run. Your source files are unchanged."),
       list.length && table("patches", ["Where", "Patch", "Kept for backward"], rows),
+      text && h("div.apply", {}, h("p.muted", {}, apply.where), h("pre.panel", {}, h("code", {}, apply.command))),
       text && diffFile(text, base64, open),
     ]
   );
