@@ -59,7 +59,15 @@ def pytest_collection_finish():
     import torch
 
     torch.set_num_threads(1)
-    # Every full collection would otherwise walk all the objects of torch, Lightning and transformers.
+    freeze_heap()
+
+
+def pytest_runtest_logfinish():
+    freeze_heap()  # a test may have imported more
+
+
+def freeze_heap():
+    """Every full collection would otherwise walk all the objects of torch, Lightning and transformers."""
     gc.collect()
     gc.freeze()
 
@@ -96,6 +104,9 @@ def backward_on_a_device_thread(request, monkeypatch):
         from torch.autograd import Variable
 
         monkeypatch.setattr(Variable, "_execution_engine", EngineOnDeviceThread(Variable._execution_engine))
+        # The test is written for a CPU. A Trainer would pick the device, and a profiler would try to time its kernels.
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+        monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
 
 
 @pytest.fixture

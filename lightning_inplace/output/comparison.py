@@ -101,7 +101,10 @@ def compare(before: Report, after: Report) -> Comparison:
 
 def standing(report: Report) -> str:
     """The outcome, and whether it is final."""
-    return f"{NO_END}: {outcome(report)}" if is_unfinished(report) else outcome(report)
+    if not is_unfinished(report):
+        return outcome(report)
+    has_results = report.tracked_batches or report.conflicts or report.patches
+    return f"{NO_END}: {outcome(report) if has_results else 'no step was reported'}"
 
 
 def is_unfinished(report: Report) -> bool:

@@ -7,8 +7,8 @@ Simulated:
 - Each device has its own generator.
 - `torch.cuda.set_sync_debug_mode("error")` refuses what would make the host wait.
 
-Not simulated: side streams, graphs, pinned memory, sparse tensors, cuDNN, NCCL, and the workspaces and rounding errors
-of CUDA's kernels. An event reads the host's clock.
+Not simulated: side streams, graphs, pinned memory, sparse tensors, cuDNN, NCCL, the profiler's CUDA activity, and the
+workspaces and rounding errors of CUDA's kernels. An event reads the host's clock.
 
 This module does not import torch, because the devices must be there before torch first looks for them.
 """

@@ -93,11 +93,13 @@ def _shown(path: str) -> str:
 
 
 def _compared(before: str, after: str) -> str:
-    earlier, after = _runs_at(before), _runs_at(after)[-1]
+    earlier = _runs_at(before)
+    after = _runs_at(after)[-1]
     # A folder that holds the run after means the run before that one.
     locations = [fsspec.url_to_fs(path)[1].removesuffix(f"/{REPORT}") for path in (*earlier, after)]
     before = earlier[locations.index(locations[-1]) - 1]
-    lines, reports = [], [Report.load(before), Report.load(after)]
+    reports = [Report.load(before), Report.load(after)]
+    lines = []
     for side, path, report in zip(("before", "after"), (before, after), reports, strict=True):
         state = f"{printable(standing(report))} ({plural(report.tracked_batches, 'batch')} tracked)"
         lines += [f"{side:8}{_title(path, report)}", f"{'':8}{state}"]

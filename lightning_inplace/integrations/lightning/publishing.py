@@ -23,7 +23,8 @@ def open_publisher(trainer: Trainer, dirpath: str | None) -> Publisher:
     if not trainer.is_global_zero:
         home = dirpath or os.path.join(trainer.default_root_dir, "inplace")
         return Publisher(claim_folder(f"{home}/rank_{trainer.global_rank}", beside=""))
-    board, folder = _logger(trainer, "TensorBoardLogger"), None
+    board = _logger(trainer, "TensorBoardLogger")
+    folder = None
     sink = board and partial(internals.file_writer, board)
     with logging_io_errors("prepare its folder"):
         # Other loggers have no folder for the run, or name one that all runs share.

@@ -36,7 +36,9 @@ def test_show_prints_a_stored_report(path):
 def test_a_run_that_was_killed_reads_as_neither_healthy_nor_running():
     store("out", Report(tracked_batches=1, has_ended=False, script="train.py").to_json())
     assert run("show", "out").stdout.startswith("out (train.py)\nNo end was recorded: the run was killed, or")
-    assert "\n        no end recorded: " in run("compare", "out", "out").stdout
+    store("early", Report(has_ended=False).to_json())
+    before, after = re.findall("no end recorded: (.*) \\(", run("compare", "out", "early").stdout)
+    assert (before, after) == ("no conflicts found", "no step was reported")
 
 
 def scripts_in(*arguments):
