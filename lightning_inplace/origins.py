@@ -14,6 +14,7 @@ STAND_IN_NAME = "<tracked call>"
 _FRAMEWORKS = (
     *("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "accelerate"),
     *("pytest", "_pytest", "pluggy", "xdist", "execnet", "IPython", "ipykernel"),
+    "typing_extensions.py",  # it wraps torch's deprecated functions
 )
 # Hugging Face's models are code that a fault can be in, but its training loop is a framework.
 _TRAINING_LOOPS = ("transformers/trainer", "transformers/optimization.py")
@@ -43,7 +44,8 @@ def installed_path(file: str) -> PurePath | None:
             return inside
         if package in _LANDMARKS and os.path.isfile(folder / package / _LANDMARKS[package]):
             return inside
-    return None
+    # An edit goes to the file behind a link.
+    return installed_path(real) if path.is_absolute() and (real := os.path.realpath(file)) != file else None
 
 
 @lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ import runpy
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from support import marked, needs_torch
 from torch import nn
+from typing_extensions import deprecated
 
 from lightning_inplace import InplaceError, InplaceWarning, track
 from lightning_inplace.origins import installed_package, is_plumbing, is_users
@@ -214,6 +216,26 @@ def test_a_package_from_pip_target_is_installed_and_the_files_beside_it_are_not(
     Path(record).write_text("zoo/layers.py,sha256=0,0\n")
     assert installed_package(library) == "zoo"
     assert is_users(own)
+
+
+def test_a_link_to_an_installed_package_is_installed_and_a_link_to_the_users_file_is_not():
+    library, own, record = create("target/zoo/layers.py", "project/train.py", "target/zoo-1.0.dist-info/RECORD")
+    Path(record).write_text("zoo/layers.py,sha256=0,0\n")
+    os.symlink(os.path.dirname(library), "project/zoo")
+    os.symlink(own, "latest.py")
+    assert installed_package(os.path.abspath("project/zoo/layers.py")) == "zoo"
+    assert is_users(os.path.abspath("latest.py"))
+
+
+def test_a_deprecated_function_of_torchs_is_blamed_on_its_caller():
+    scale = deprecated("as torch marks its own", category=FutureWarning)(partial(torch.Tensor.mul_))
+
+    def write(scores):
+        scale(scores.data, 4)  # writes
+
+    with pytest.warns(FutureWarning):
+        (conflict,) = silent_conflicts(write).conflicts
+    assert {conflict.write.line} == marked(write, "writes")
 
 
 def test_an_editable_project_and_a_namesake_of_a_framework_are_the_users():
