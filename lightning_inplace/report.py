@@ -317,6 +317,8 @@ class Report:
                 "upgrade lightning-inplace"
             )
         report: Report = from_plain(cls, data, "report")
+        if report.status not in list(Status):  # it would pass for a healthy run's
+            raise ValueError(f"report.status is damaged: it should be one of {', '.join(Status)}")
         # A report with no `repaired` fields patched all that it could, if it patched anything.
         for conflict, stored in zip(report.conflicts, data.get("conflicts", ()), strict=True):
             conflict.repaired = stored.get("repaired", conflict.patchable and report.status == Status.REPAIRED)

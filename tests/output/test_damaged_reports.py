@@ -18,6 +18,7 @@ RELEASED = Path(__file__).parents[1] / "data" / "report-format-1.json"
         ('"conflicts": null', "report.conflicts is damaged: it should be a list"),
         ('"notes": "a note"', "report.notes is damaged: it should be a list"),
         ('"status": null', "report.status is damaged: it should be text"),
+        ('"status": "faileD"', "report.status is damaged: it should be one of ok, warned, repaired, failed"),
         ('"has_ended": "no"', "report.has_ended is damaged: it should be true or false"),
         ('"tracked_batches": true', "report.tracked_batches is damaged: it should be a whole number"),
         ('"layers": [{"name": "", "forward_ms": "1"}]', "layers[0].forward_ms is damaged: it should be a number"),
