@@ -7,6 +7,7 @@ import posixpath
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import fsspec
 
@@ -17,6 +18,7 @@ from lightning_inplace.output.folders import REPORT
 from lightning_inplace.report import Report
 from lightning_inplace.text import plural, printable
 
+_LEVELS_SEARCHED = 2  # a Lightning logger writes to `save_dir/name/version`
 _RUN = "a report.json, or a folder, which means its newest run; local or an fsspec URL"
 
 
@@ -44,16 +46,18 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _runs_at(path: str) -> list[str]:
-    """The runs that a path may mean, oldest first: those in the folder or, if it has none, those in its children."""
+    """The runs that a path may mean, oldest first: those in the folder or, if it has none, the nearest below it."""
     filesystem, location = fsspec.url_to_fs(path)
     if not path or not filesystem.exists(location):
         raise ValueError(f"cannot find {path!r}")
     if not filesystem.isdir(location):
         return [path]
 
-    def names_in(inside: str) -> list[str]:
-        entries = filesystem.ls(location + inside, detail=False) if filesystem.isdir(location + inside) else []
-        return [posixpath.basename(entry.rstrip("/")) for entry in entries]
+    def names_in(inside: str, without: str = "") -> list[str]:
+        with suppress(PermissionError):  # as for lost+found
+            entries = filesystem.ls(location + inside, detail=True) if filesystem.isdir(location + inside) else []
+            return sorted(posixpath.basename(each["name"].rstrip("/")) for each in entries if each["type"] != without)
+        return []
 
     def runs_in(parent: str) -> list[str]:
         homes = [parent, f"{parent}/inplace"]
@@ -71,7 +75,11 @@ def _runs_at(path: str) -> list[str]:
         marker = max((name for name in names_in(inside) if name.startswith(".run-")), default="")
         return marker, [int(number) for number in re.findall(r"\d+", inside)]
 
-    found = runs_in("") or [inside for name in sorted(names_in("")) for inside in runs_in(f"/{name}")]
+    found, parents = runs_in(""), [""]
+    for _ in range(_LEVELS_SEARCHED):
+        if not found:
+            parents = [f"{parent}/{name}" for parent in parents for name in names_in(parent, without="file")]
+            found = [inside for parent in parents for inside in runs_in(parent)]
     if not found:
         has_events = any("tfevents" in name for name in names_in(""))
         raise ValueError(

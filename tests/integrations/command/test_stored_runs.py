@@ -59,7 +59,10 @@ def test_a_folder_means_its_newest_run():
 def test_the_newest_run_is_the_one_that_began_last_whatever_its_name():
     for version in ("version_7", "version_3"):
         Publisher(claim_folder(None, f"logs/{version}")).publish(Report(script=f"{version}.py"), b"", 0)
-    assert scripts_in("show", "logs") == ["version_3"]
+    assert scripts_in("show", "logs") == scripts_in("show", ".") == ["version_3"]
+    Path("links").mkdir()
+    Path("links/best").symlink_to("../logs/version_7")
+    assert scripts_in("show", "links") == ["version_7"]
 
 
 def test_the_scripts_own_report_is_passed_over():
