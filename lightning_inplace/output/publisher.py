@@ -55,9 +55,11 @@ class Publisher:
         if self.folder is not None:
             with logging_io_errors(f"write to {self.folder.path}"):
                 written = self.folder.write(report.to_json().encode(), diff)
+        # The tab takes the diff to move with the events, and one that has made way for someone else's file does not.
+        announced = self.folder.path if self.folder and written == self.folder.path else ""
         for log in self._logs:
             with logging_io_errors("write to TensorBoard"):
-                log.write_report(report, step, diff, written or "")
+                log.write_report(report, step, diff, announced)
         return written
 
     def _write_charts(self) -> None:

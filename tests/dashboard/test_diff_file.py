@@ -61,6 +61,16 @@ def assert_applies(name, diff):
     assert Path(f"{name}.py").read_bytes() == fixed(name)
 
 
+def test_the_command_names_no_folder_that_the_diff_never_moved_to(open_tab, tensorboard, tmp_path):
+    (tmp_path / "report.json").write_text("the script's own")
+    diff = diff_of({str(tmp_path / "plain.py"): (SOURCES["plain"], fixed("plain"))})
+    for _ in range(2):
+        report = Report(diff=diff.text, diff_root=diff.root)
+        Publisher(claim_folder(str(tmp_path), beside="")).publish(report, diff.content, 0)
+    with tensorboard(tmp_path) as url:
+        expect(open_tab(url, "earlier_1").locator(".apply code")).to_have_text("git apply fix.diff")
+
+
 @pytest.mark.parametrize("run", ["plain", "moved/earlier_1"])
 def test_the_command_applies_the_diff_from_any_folder(open_tab, url, logdir, run):
     name = run.partition("/")[0]
