@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_inplace.callback.guard import InplaceGuard
     from lightning_inplace.errors import InplaceError, InplaceWarning
-    from lightning_inplace.integrations.lightning.guard import InplaceGuard
     from lightning_inplace.integrations.plain import track
     from lightning_inplace.repair.outside import copy_saved_tensors
     from lightning_inplace.report import Report
@@ -18,7 +18,7 @@ __all__ = ["InplaceError", "InplaceGuard", "InplaceWarning", "Report", "copy_sav
 # Loaded on first use: TensorBoard and every Trainer import this package through entry points.
 _HOMES = {
     "InplaceError": "errors",
-    "InplaceGuard": "integrations.lightning.guard",
+    "InplaceGuard": "callback.guard",
     "InplaceWarning": "errors",
     "Report": "report",
     "copy_saved_tensors": "repair.outside",

@@ -1,6 +1,6 @@
 """`python -m lightning_inplace`, the form that torchrun can start."""
 
-from lightning_inplace.cli import main
+from lightning_inplace.integrations.command.cli import main
 
 if __name__ == "__main__":
     main()

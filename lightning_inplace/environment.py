@@ -64,6 +64,6 @@ def callbacks() -> list[Any]:
     chosen = options()
     if chosen is None:
         return []
-    from lightning_inplace.integrations.lightning.guard import EnvironmentGuard
+    from lightning_inplace.callback.guard import EnvironmentGuard
 
     return [EnvironmentGuard(**chosen)]

@@ -29,7 +29,7 @@ def test_a_released_path_names_the_public_object(module, name):
 
 def test_the_installed_script_finds_its_entry_point():
     (script,) = entry_points(group="console_scripts", name="lightning-inplace")
-    assert script.load() is import_module("lightning_inplace.cli").main
+    assert script.load() is import_module("lightning_inplace.integrations.command.cli").main
 
 
 SAVED_CONFIG = """

@@ -34,6 +34,14 @@ class StreamOrdered:
         return self.tensor
 
 
+def note_use_on_this_stream(tensor: Tensor) -> None:
+    """Call it before letting go of a tensor early, or the allocator could reuse it while a side stream still writes."""
+    if tensor.is_cuda and tensor.layout is torch.strided and not is_capturing():
+        stream = torch.cuda.current_stream(tensor.device)
+        if stream != torch.cuda.default_stream(tensor.device):
+            tensor.record_stream(stream)
+
+
 def keep_torch_generators(device: torch.device) -> list[Callable[[], object]]:
     """Functions that put torch's generators for the CPU and for this device back as they are now."""
     restorers: list[Callable[[], object]] = [partial(torch.set_rng_state, torch.get_rng_state())]

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch._C._autograd import SavedTensor
 
-from lightning_inplace._torch.tensors import shape_of
+from lightning_inplace._torch.tensors import raw_storage, shape_of
 
 # Without this, as on torch 2.8, the only way to look at a save is to unpack it.
 _SHOWS_DATA = hasattr(SavedTensor, "data")
 # Whether one save can be put to PyTorch's version check on its own.
-_CAN_CHECK_SAVES = _SHOWS_DATA and hasattr(SavedTensor, "unpack") and hasattr(SavedTensor, "unpack_hook")
+CAN_CHECK_SAVES = _SHOWS_DATA and hasattr(SavedTensor, "unpack") and hasattr(SavedTensor, "unpack_hook")
 _RELEASE_STRIDE = 101
 _SAFE_DEPTH = 2000
 _FREED = "a second time"
@@ -53,18 +53,32 @@ def packed_values_of(node: Any) -> list[object]:
     return found
 
 
-class StaleSlot(NamedTuple):
-    """A tensor that a node holds with no hooks, and that fails PyTorch's version check with this `message`."""
+class SaveSlot(NamedTuple):
+    """A tensor that a node holds with no hooks. If it is stale, PyTorch's version check fails with this `message`."""
 
     name: str  # as in the derivative's formula, such as "self" or "result"
     tensor: Tensor
     saved_version: int
     message: str
+    raw: Any  # torch's own object for the save
 
 
-def stale_slots_of(node: Any) -> Iterator[StaleSlot]:
+def intact_slots_on(node: Any, tensor: Tensor) -> Iterator[SaveSlot]:
+    """The node's single saves on this tensor's storage that would still pass the version check."""
+    for slot in _slots(node.__class__) if CAN_CHECK_SAVES and not hasattr(type(node), "saved_tensors") else ():
+        try:
+            raw = getattr(node, slot)
+        except RuntimeError:  # this node has run, and has freed its saves
+            return
+        held = None if raw is None or isinstance(raw, (tuple, list)) or raw.unpack_hook is not None else raw.data
+        is_on_storage = held is not None and raw_storage(held) is raw_storage(tensor)
+        if held is not None and is_on_storage and not _error_of(partial(getattr, node, _unpacking_name(node, slot))):
+            yield SaveSlot(slot.removeprefix("_raw_saved_"), held, held._version, "", raw)
+
+
+def stale_slots_of(node: Any) -> Iterator[SaveSlot]:
     for slot in _slots(node.__class__):
-        if not _CAN_CHECK_SAVES:
+        if not CAN_CHECK_SAVES:
             yield from _stale_by_hooking(node, slot)
             continue
         try:
@@ -79,11 +93,11 @@ def stale_slots_of(node: Any) -> Iterator[StaleSlot]:
             if message and "expected version" not in message and _fits(tensor, through_node):
                 message = through_node
             if expected := re.search(r"expected version (\d+)", message):
-                yield StaleSlot(slot.removeprefix("_raw_saved_"), tensor, int(expected[1]), message)
+                yield SaveSlot(slot.removeprefix("_raw_saved_"), tensor, int(expected[1]), message, save)
                 through_node = "" if message == through_node else through_node
 
 
-def _stale_by_hooking(node: Any, slot: str) -> Iterator[StaleSlot]:
+def _stale_by_hooking(node: Any, slot: str) -> Iterator[SaveSlot]:
     """An older torch shows a saved tensor only to a pack hook. Hooks end its check, so ours raise in its stead."""
     token = peeked.set([])
     message = _error_of(partial(getattr, node, _unpacking_name(node, slot)))
@@ -95,7 +109,7 @@ def _stale_by_hooking(node: Any, slot: str) -> Iterator[StaleSlot]:
                 save.register_hooks(tensors.append, partial(_raise, message))
         fitting = [tensor for tensor in tensors if _fits(tensor, message)]
         if len(fitting) == 1:
-            yield StaleSlot(slot.removeprefix("_raw_saved_"), fitting[0], int(expected[1]), message)
+            yield SaveSlot(slot.removeprefix("_raw_saved_"), fitting[0], int(expected[1]), message, None)
 
 
 def _fits(tensor: Tensor, message: str) -> bool:
@@ -111,7 +125,7 @@ def has_freed_saves(node: Any) -> bool:
     token = peeked.set([])
     try:
         for slot in _slots(node.__class__):
-            if not _CAN_CHECK_SAVES:
+            if not CAN_CHECK_SAVES:
                 getattr(node, _unpacking_name(node, slot))
             elif any(_FREED in _error_of(each.unpack) for each in _unhooked_saves(node, slot) if each.data is None):
                 return True
@@ -152,9 +166,14 @@ def plain_saves_of(custom_node: Any) -> Iterator[tuple[int, Tensor]]:
     return ((index, tensor) for index, tensor in enumerate(tensors) if tensor is not None)
 
 
-def hook_save(custom_node: Any, index: int, pack: Any, unpack: Any) -> None:
-    """Puts one save of a custom Function under hooks, after the fact. `pack` is called at once."""
-    custom_node._raw_saved_tensors[index].register_hooks(pack, unpack)
+def raw_save(custom_node: Any, index: int) -> Any:
+    """Torch's own object for one save of a custom Function."""
+    return custom_node._raw_saved_tensors[index]
+
+
+def hook_save(raw: Any, pack: Any, unpack: Any) -> None:
+    """Puts one save under hooks, after the fact. `pack` is called at once."""
+    raw.register_hooks(pack, unpack)
 
 
 def stagger_release(nodes: Iterable[Any]) -> None:

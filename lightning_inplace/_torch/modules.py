@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Mapping
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +10,18 @@ from torch._dynamo.eval_frame import OptimizedModule
 from torch.nn import DataParallel, Module
 from torch.nn.modules import module as torch_module
 from torch.nn.parallel import DistributedDataParallel
+
+_MODULE_CALL = Module._wrapped_call_impl.__code__
+
+
+def running_modules(frame: FrameType | None, anchor: int) -> list[tuple[Module, FrameType]]:
+    """The modules that are being called, outermost first, from the frame whose id is `anchor` down to this one."""
+    found = []
+    while frame is not None and id(frame) != anchor:
+        if frame.f_code is _MODULE_CALL:
+            found.append((frame.f_locals["self"], frame))
+        frame = frame.f_back
+    return found[::-1]
 
 
 def own_parameters(module: Module) -> Mapping[str, Tensor | None]:

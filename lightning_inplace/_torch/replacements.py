@@ -1,10 +1,10 @@
 """The attributes of torch that are replaced while tracking is on, because no function mode sees their calls."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import update_wrapper
-from types import CodeType, FrameType
+from functools import lru_cache, update_wrapper
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Target:
     owner: Any
     name: str
     reveals: str = ""
+    is_inherited: bool = False  # it may be replaced although the owner does not define it itself
 
 
 MODULE_CALL = Target(torch.nn.Module, "_call_impl", "module calls")
@@ -47,6 +48,8 @@ COMPILER_SWITCH = Target(eval_frame, _SWITCH, "the start and end of compiled cod
 _SCRIPTING = getattr(torch.jit, "_script", object)
 JIT_SCRIPT = Target(_SCRIPTING, "_script_impl") if hasattr(_SCRIPTING, "_script_impl") else Target(torch.jit, "script")
 EXPORT = Target(torch.export, "export")
+COMPILE = Target(torch._dynamo, "optimize")
+ENTER_SAVE_HOOKS = Target(torch.autograd.graph.saved_tensors_hooks, "__enter__")
 SCRIPT_METHOD = Target(getattr(torch, "ScriptMethod", object), "__call__")
 SCRIPT_FUNCTION = Target(getattr(torch._C, "ScriptFunction", object), "__call__")
 BUFFER_BROADCAST = Target(torch.distributed, "_broadcast_coalesced")
@@ -55,14 +58,34 @@ CHECKPOINT_INPUT = Target(torch.utils.checkpoint, "_make_saved_tensor")
 DISABLE_HOOKS = Target(torch.autograd.graph, "disable_saved_tensors_hooks")
 HAS_TORCH_FUNCTION = Target(torch.overrides, "has_torch_function")
 # Never `__getitem__`: once that has been replaced, `torch.tensor([scalar, scalar])` fails for good.
-SET_ITEM = Target(torch.Tensor, "__setitem__")
+SET_ITEM = Target(torch.Tensor, "__setitem__", is_inherited=True)
 # An `apply` that was bound earlier, as in `swish = Swish.apply`, must be caught too. One that is written in Python
 # calls this base class through super(). A native one gives itself away only when its `forward` saves.
-FUNCTION_APPLY = Target(Function if APPLY_IS_NATIVE else _SingleLevelFunction, "apply", "custom Functions")
+FUNCTION_APPLY = Target(Function if APPLY_IS_NATIVE else _SingleLevelFunction, "apply", "custom Functions", True)
 SAVE_FOR_BACKWARD = Target(FunctionCtx, "save_for_backward")
 # The Functions that save a checkpoint's inputs. A recent torch has `CHECKPOINT_INPUT` in place of the first.
 INPUT_SAVER = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
 CHECKPOINT_FUNCTIONS = (INPUT_SAVER, CheckpointFunction)
+
+
+# Pickle finds these functions in their real module and checks that they are the same, so a copy of it is changed.
+NN_FUNCTIONS = Target(torch._C, "_nn")
+_NN_COPY = ModuleType(torch._C._nn.__name__)
+vars(_NN_COPY).update(vars(torch._C._nn))
+
+
+def in_place_functions() -> Iterator[Target]:
+    """Every public method and function whose name ends in an underscore, with the augmented assignments."""
+    for owner in (torch.Tensor, torch, torch.nn.functional, _NN_COPY, torch._VF):
+        for name in dir(torch._C._VariableFunctions if owner is torch._VF else owner):
+            is_operator = owner is torch.Tensor and name.startswith(("__i", "__setitem"))
+            if is_operator or (name.endswith("_") and not name.startswith("_")):
+                yield Target(owner, name, is_inherited=True)
+
+
+def is_flagged_call(code: CodeType) -> bool:
+    """True for a function such as `F.relu`, which calls an in-place function only if it is given `inplace=True`."""
+    return code.co_filename == torch.nn.functional.__file__ and "inplace" in code.co_varnames
 
 
 def is_compiled_entry(code: CodeType) -> bool:
@@ -88,6 +111,13 @@ def begins_stock_step(label: Any, caller: FrameType) -> bool:
 def function_class_of(context: Any) -> type:
     """The custom Function whose `forward` was given this context."""
     return context._forward_cls  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=1024)
+def marks_inputs_dirty(function_class: type[Function]) -> bool:
+    """Whether a custom Function's own code says that it writes to an input."""
+    codes = (getattr(method, "__code__", None) for method in (function_class.forward, function_class.setup_context))
+    return any(code is not None and "mark_dirty" in code.co_names for code in codes)
 
 
 def script_keywords(keywords: dict[str, Any], added_frames: int) -> dict[str, Any]:
@@ -122,7 +152,7 @@ class _Replacement:
     def install(self) -> None:
         target = self._target
         found = vars(target.owner).get(target.name, _ABSENT)
-        if found is _ABSENT and target not in (FUNCTION_APPLY, SET_ITEM):  # these two are inherited
+        if found is _ABSENT and not target.is_inherited:
             return
         if found is not self._original and found is not self._wrapper:
             self._original, self._wrapper = found, self._wrap(found)
@@ -139,6 +169,8 @@ class _Replacement:
                 setattr(target.owner, target.name, self._original)
 
     def _wrap(self, found: Any) -> Any:
+        if self._target is NN_FUNCTIONS:
+            return _NN_COPY
         is_apply, handler = self._target is FUNCTION_APPLY, self._handler
         original = getattr(found, "__func__", _native_apply) if is_apply else found
         if original is _ABSENT:
@@ -164,7 +196,7 @@ class Replacements:
     """Attributes that are replaced together, for as long as any thread needs them and none has lifted them."""
 
     def __init__(self, handlers: dict[Target, Handler]) -> None:
-        self._targets = list(handlers)
+        self.targets = list(handlers)
         self._replacements = [_Replacement(target, handler) for target, handler in handlers.items()]
         self._users: set[object] = set()
         self._lifters: set[object] = set()
@@ -173,7 +205,7 @@ class Replacements:
 
     def missing(self) -> list[Target]:
         """The attributes that tracking needs, and that this torch lacks."""
-        return [each for each in self._targets if each.reveals and not hasattr(each.owner, each.name)]
+        return [each for each in self.targets if each.reveals and not hasattr(each.owner, each.name)]
 
     def acquire(self, user: object) -> None:
         self._change(self._users.add, user)

@@ -18,6 +18,8 @@ without_dispatch_modes = _C._DisableTorchDispatch
 
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 has_function_modes: Callable[[], int] = _C._len_torch_function_stack
+has_torch_function: Callable[[tuple[object, ...]], bool] = _C._has_torch_function
+torch_function_is_on: Callable[[], bool] = _C._is_torch_function_enabled
 any_autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
@@ -44,6 +46,10 @@ def remember_function_modes() -> Callable[[], None]:
     """
     with (switch := without_function_modes()):
         return partial(switch.__exit__, None, None, None)
+
+
+def innermost_mode() -> Any:
+    return _C._get_function_stack_at(_C._len_torch_function_stack() - 1)
 
 
 def running_eagerly() -> AbstractContextManager[Any]:

@@ -25,6 +25,8 @@ _COLLECTIVES = "torch.distributed.distributed_c10d"
 
 # How many writes PyTorch has counted. All views of a tensor share the count.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
+# The same for as long as the tensor lives, even if Python's object for it is made anew.
+identity_of: Callable[[Tensor], int] = attrgetter("_cdata")
 
 
 def tensors_in(value: object, depth: int = _DEEPEST_NESTING) -> list[Tensor]:
@@ -147,6 +149,11 @@ def is_freed(tensor: Tensor) -> bool:
     return is_dense(tensor) and extent(tensor) * tensor.element_size() > tensor.untyped_storage().nbytes()
 
 
+def is_borrowed(tensor: Tensor) -> bool:
+    """True for memory that torch does not own, such as that of a NumPy array."""
+    return is_dense(tensor) and not tensor.untyped_storage().resizable()
+
+
 def view_on(storage: torch.UntypedStorage, dtype: torch.dtype, geometry: Geometry) -> Tensor | None:
     """A new tensor on the storage. None if its owner has freed the memory, as sharding does."""
     if not storage.nbytes():  # set_ would allocate it again
@@ -189,6 +196,20 @@ def cut_history(tensor: Tensor) -> None:
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Each Python object becomes the other's tensor, with its storage and its place in the graph."""
     torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined, unused-ignore]
+
+
+def is_piece(tensor: Tensor) -> bool:
+    """True for one of the views from `chunk`, `split` or `unbind`, or a view of one. It may not be written to."""
+    autograd: Any = torch._C._autograd
+    return tensor._base is not None and autograd._get_creation_meta(tensor) == autograd.CreationMeta.MULTI_OUTPUT_NODE
+
+
+def turn_into_slice(piece: Tensor) -> Tensor:
+    """Makes the piece's own object a plain view, as indexing the whole would have given. Returns what it was before."""
+    with torch.enable_grad():
+        other = base_of(piece).as_strided(piece.shape, piece.stride(), piece.storage_offset())
+    swap_contents(piece, other)
+    return other
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

@@ -1,1 +1,1 @@
-"""Released import paths. Saved LightningCLI configs and pickled guards name them."""
+"""The Lightning callback. Saved LightningCLI configs name its path."""

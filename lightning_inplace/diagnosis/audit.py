@@ -43,8 +43,10 @@ def audit_of(
 
 
 def _unsafe(conflict: Conflict) -> str:
-    if conflict.save is None or conflict.tensor is None:
+    if conflict.tensor is None:
         return "it writes to a copy that is thrown away" if conflict.kind == Kind.LOST_WRITE else "PyTorch refuses it"
+    if conflict.save is None:
+        return f"{conflict.tensor.needed_by} keeps {conflict.tensor.role} for backward"
     saver = conflict.save.module_class if conflict.save.module else conflict.save.op
     return f"{saver} at {location(conflict.save)} keeps {conflict.tensor.role} for backward"
 

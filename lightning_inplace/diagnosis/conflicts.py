@@ -26,7 +26,8 @@ def conflicts_of(
             site = sites.of(write.place if write else fault.nearest)
             by_line[site.file, site.line, site.module] = write, site
         for line, (write, site) in reversed(by_line.items()):
-            saver = sites.of(save.place) if save else sites.of(fault.nearest) if fault.is_freed and write else None
+            saving = save.place if save else fault.nearest if fault.is_freed and write else None
+            saver = sites.of(saving) if saving and saving.call_site.is_known else None
             key = line, saver and (saver.file, saver.line, saver.module, saver.op)
             if key not in conflicts:
                 kind = kind_of(fault, write)
@@ -98,6 +99,10 @@ def merge(known: list[Conflict], found: list[Conflict]) -> list[Conflict]:
 
 def distinct(conflicts: list[Conflict]) -> list[Conflict]:
     return merge([], conflicts)
+
+
+def open_silent(conflicts: list[Conflict]) -> list[Conflict]:
+    return [conflict for conflict in conflicts if conflict.silent and conflict.is_open]
 
 
 def _tensor(fault: Fault, save: Save) -> SavedTensor:

@@ -65,7 +65,8 @@ def is_patchable(fault: Fault) -> bool:
     if fault.obstacle:
         return False
     if fault.save is None:
-        return is_write_to_a_piece(fault) or bool(fault.refusal and any(map(is_flagged, fault.writes)))
+        is_to_a_slice = is_write_to_a_piece(fault) and not any(write.to_leaf for write in fault.writes)
+        return is_to_a_slice or bool(fault.refusal and any(map(is_flagged, fault.writes)))
     if fault.from_earlier_update or fault.save.is_read_again or fault.save.storage.owner is Owner.PARAMETER:
         return False
     kinds = {kind_of(fault, write) for write in fault.writes} or {kind_of(fault, None)}

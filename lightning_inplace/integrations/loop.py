@@ -13,8 +13,10 @@ from lightning_inplace.errors import InplaceError, fault_behind
 from lightning_inplace.options import Options, absolute_folder
 from lightning_inplace.report import Kind
 from lightning_inplace.run.front_end import FrontEnd
-from lightning_inplace.run.life_cycle import LoopEvents, Run
+from lightning_inplace.run.run import Phase, Run
+from lightning_inplace.tracking.observer import Listener
 from lightning_inplace.tracking.places import Call
+from lightning_inplace.tracking.reach import BackwardPass
 
 if TYPE_CHECKING:
     from lightning_inplace.output.publisher import Publisher
@@ -23,7 +25,7 @@ _COMPILED = "compiled code cannot be tracked. Run once with TORCHDYNAMO_DISABLE=
 _LATE = "this error came after the tracked steps, so it was {}. {}"
 
 
-class Loop(LoopEvents):
+class Loop(Listener):
     """Drives a `Run` through any training loop.
 
     A batch ends when the loop comes round: the same module is called from the same place in the program as before the
@@ -44,7 +46,7 @@ class Loop(LoopEvents):
         dirpath = options.folder and absolute_folder(options.folder)
         has_files = dirpath or default_folder
         open_publisher = partial(self._open_publisher, dirpath, default_folder, rank) if has_files else None
-        self.run = Run(environment.with_gate(options), model, replace(front_end, open_publisher=open_publisher), self)
+        self.run = Run(environment.with_gate(options), model, replace(front_end, open_publisher=open_publisher), [self])
         self.is_idle = True  # nothing has happened that is worth a report
         # A milestone is the end of a backward pass or of an optimizer's step.
         self._milestones = self._serial_at_milestone = 0
@@ -64,7 +66,7 @@ class Loop(LoopEvents):
 
     def close(self, error: BaseException | None) -> None:
         run, fault, notes = self.run, fault_behind(error), []
-        was_tracking, is_empty = run.is_tracking, self._is_empty()
+        was_tracking, is_empty = run.phase is Phase.TRACKING, self._is_empty()
         if error is None and not is_empty:
             run.pause()
             try:
@@ -73,36 +75,41 @@ class Loop(LoopEvents):
                 run.close(raised)
                 raise
             is_empty = True
-        if fault is not None and run.is_in_compiled_step and (was_tracking or _has_unseen_save(fault)):
+        if fault is not None and run.recorders.skipped_compiled and (was_tracking or _has_unseen_save(fault)):
             notes.append(_COMPILED)
         elif fault is not None and not was_tracking and not isinstance(fault, InplaceError):
             outcome = "neither diagnosed nor repaired" if run.options.fix else "not diagnosed"
-            notes += [*run.graph_hints(fault), _LATE.format(outcome, run.steps_advice)]
+            notes += [*run.graph_hints(fault), _LATE.format(outcome, run.findings.steps_advice)]
         run.close(error, notes, is_empty)
 
-    def model_called(self, call: Call) -> None:
+    def model_called(self, call: Call, arguments: object) -> None:
         self._note_activity()
+        is_tracking = self.run.phase is Phase.TRACKING
+        if is_tracking:
+            self.run.recorders.profiler.note_input(arguments)
         if self._visits.get(call, self._milestones) < self._milestones:
             self._next_batch(self._serial_at_milestone)
-        elif self.run.is_tracking and call is next(iter(self._visits), None) and not self.run.ledger.has_live_saves():
+        elif is_tracking and call is next(iter(self._visits), None) and not self.run.records.ledger.has_live_saves():
             # In a loop that never calls backward, a batch has ended once its graph is gone.
             self._next_batch(self._serial_at_milestone)
         self._visits[call] = self._milestones
 
-    def backward_ended(self) -> None:
-        self.backward_passes += 1
-        self._has_backward = True
-        self._pass_milestone()
+    def backward_ended(self, backward: BackwardPass, completed: bool) -> None:
+        if backward.accumulates:
+            self.backward_passes += 1
+            self._has_backward = True
+            self._pass_milestone()
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        if not self.run.is_intercepting:
+        interception = self.run.recorders.interception
+        if interception is None or interception.is_trapping:
             self._count_unseen_step(id(optimizer))
             return
         steps_again = self._stepped.get(id(optimizer), self.backward_passes) < self.backward_passes
         self._stepped[id(optimizer)] = self.backward_passes
         self._pass_milestone()
         # With no module call to go by, the step is all that shows where a batch ends.
-        if (steps_again or not self._visits) and self.run.is_between_calls:
+        if (steps_again or not self._visits) and interception.state.call.parent is None:
             self._next_batch(self._serial_at_milestone)
 
     def _open_publisher(self, dirpath: str | None, default_folder: str | None, rank: int | None) -> "Publisher":
@@ -124,7 +131,7 @@ class Loop(LoopEvents):
     def _pass_milestone(self) -> None:
         self._note_activity()
         self._milestones += 1
-        self._serial_at_milestone = self.run.ledger.serial
+        self._serial_at_milestone = self.run.records.ledger.serial
 
     def _is_empty(self) -> bool:
         return not (self._visits or self._has_backward)
@@ -132,7 +139,7 @@ class Loop(LoopEvents):
     def _next_batch(self, start: int) -> None:
         """The new batch began at the last milestone, though only now is that known."""
         completes_step = bool(self._stepped)
-        if completes_step and self.run.is_tracking:
+        if completes_step and self.run.phase is Phase.TRACKING:
             self._optimizers_of_a_step = set(self._stepped)
         try:
             self.run.end_batch(completes_step, self._is_empty())

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch.nn import Module
 
+from lightning_inplace.diagnosis.conflicts import open_silent
 from lightning_inplace.errors import InplaceError, is_inplace_error, shortened
 from lightning_inplace.integrations.loop import Loop
 from lightning_inplace.options import Options, Patterns, patterns_of
 from lightning_inplace.report import Report
 from lightning_inplace.run.front_end import FrontEnd, end_listeners
-from lightning_inplace.run.reporting import open_silent
 
 
 class Tracker:

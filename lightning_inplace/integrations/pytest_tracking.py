@@ -9,7 +9,7 @@ from lightning_inplace.options import Options, patterns_of
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.report import Conflict, Report
 from lightning_inplace.run.front_end import FrontEnd
-from lightning_inplace.run.life_cycle import Run
+from lightning_inplace.run.run import Run
 from lightning_inplace.text import location, printable
 
 
@@ -74,7 +74,7 @@ class TrackedTest:
     def outline(self) -> dict[str, Any]:
         """What the summary needs, as plain data."""
         findings = [_line(finding) for finding in fold(self.tracker.report.conflicts)]
-        gaps = [printable(gap) for gap in self.tracker.run.gaps.sentences]
+        gaps = [printable(gap) for gap in self.tracker.run.records.gaps.sentences]
         return {"findings": findings, "gaps": gaps, "ran_backward": self.tracker.ran_backward}
 
     def _note_warning(self, message: Warning | str, *args: Any, **kwargs: Any) -> None:

@@ -1,25 +1,35 @@
-"""The layer figures and the peak of a whole run."""
+"""The layer figures and the peak of a whole run. A slip here is a gap, and the run goes on."""
 
+from lightning_inplace._torch.allocators import is_out_of_memory
+from lightning_inplace._torch.state import without_function_modes
+from lightning_inplace._torch.tensors import is_dense, tensors_in, viewed_bytes
 from lightning_inplace.profiling.batch_profile import BatchProfile, Path
 from lightning_inplace.profiling.clocks import HostClock, clock_for, missing_figures
 from lightning_inplace.profiling.history import History
-from lightning_inplace.profiling.peak import Peak
+from lightning_inplace.profiling.peak import InputSize, Peak
 from lightning_inplace.report import Layer, Report
-from lightning_inplace.tracking.ledger import Ledger
-from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.observer import Observer, Observers
+from lightning_inplace.source.trace import Trace
+from lightning_inplace.tracking.observer import Observer
+from lightning_inplace.tracking.state import Records
+
+_TASK = "measure the layers"
 
 
 class Profiler:
-    """Measures one batch at a time, and puts the medians into the report."""
+    """Measures one batch at a time, and puts the medians into the report.
 
-    def __init__(self, ledger: Ledger, names: Names, observers: Observers) -> None:
-        self._ledger, self._names, self._observers = ledger, names, observers
-        self._history = History(names)
+    The layers are measured while code is intercepted. The peak lasts the whole batch, the optimizer included.
+    """
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._gaps = records.gaps
+        self._history = History(records.names)
         self._clock: HostClock | None = None
         self._profile: BatchProfile | None = None
         self._device_notes: list[str] = []
-        self.peak = Peak(ledger, names)
+        self._input = InputSize()
+        self.peak = Peak(records.ledger, records.names)
 
     @property
     def notes(self) -> list[str]:
@@ -29,27 +39,50 @@ class Profiler:
     def latest_layers(self) -> list[Layer]:
         return self._history.latest
 
-    @property
-    def is_measuring(self) -> bool:
-        return self._profile is not None
+    def note_input(self, batch: object) -> None:
+        """A larger input is the usual sign that a batch will be the worst so far."""
+        with without_function_modes(), self._gaps.guarding(_TASK):
+            tensors = tensors_in(batch)
+            lengths = (length for tensor in filter(is_dense, tensors) for length in tensor.shape[1:])
+            self._input = InputSize(sum(map(viewed_bytes, tensors)), max(lengths, default=0))
 
-    def begin(self, root: Path) -> Observer:
-        """Returns the observer that measures the batch. The model may have moved, or only now have been met."""
-        devices = self._names.devices()
-        self._clock, self._device_notes = clock_for(self._observers, devices), missing_figures(devices)
-        self._profile = BatchProfile(self._ledger, root, self._clock)
-        return self._profile
+    def begin(self, step: int, root: Path) -> list[Observer]:
+        """Returns the observers that measure the batch. The model may have moved, or only now have been met."""
+        self.peak.begin(step, self._input)
+        devices = self._records.names.devices()
+        self._clock = clock_for(self._records.observers, devices)
+        self._device_notes = missing_figures(devices)
+        self._profile = BatchProfile(self._records.ledger, root, self._clock)
+        return [self._profile, *self.ongoing()]
 
-    def end(self, succeeded: bool) -> None:
+    def ongoing(self) -> list[Observer]:
+        """The observers for more code of a batch that has begun."""
+        return [] if self.peak.footprint is None else [self.peak.footprint]
+
+    def pause(self, succeeded: bool) -> None:
         profile, self._profile = self._profile, None
-        if profile is not None:
-            layers, whole = profile.close()
-            self._history.add(layers, whole, failed=not succeeded)
-            self.peak.note_saved_bytes(whole.saved_bytes)
+        if profile is None and self.peak.footprint is None:
+            return
+        with without_function_modes(), self._gaps.guarding(_TASK):
+            self.peak.pause()
+            if profile is not None:
+                layers, whole = profile.close()
+                self._history.add(layers, whole, failed=not succeeded)
+                self.peak.note_saved_bytes(whole.saved_bytes)
+
+    def end(self, trace: Trace, has_compiled_code: bool, error: BaseException | None) -> None:
+        """A batch that has failed has no peak, unless it ran out of memory."""
+        self.pause(succeeded=error is None)
+        with without_function_modes(), self._gaps.guarding("measure the peak"):
+            if error is None or is_out_of_memory(error):
+                self.peak.end(trace, has_compiled_code, ran_out=error is not None)
+            else:
+                self.peak.discard()
 
     def discard(self) -> None:
         self._profile = None
-        self.peak.discard()
+        with without_function_modes(), self._gaps.guarding(_TASK):
+            self.peak.discard()
 
     def fill_in(self, report: Report) -> None:
         report.layers, report.whole_step = self._history.layers(), self._history.whole_step()

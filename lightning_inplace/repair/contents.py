@@ -26,10 +26,11 @@ def is_record(cls: type) -> bool:
         return False
     if is_dataclass(cls) or issubclass(cls, (Mapping, SimpleNamespace)) or hasattr(cls, "to"):
         return True
-    return any(map(_is_users_class, cls.__mro__))
+    return any(map(is_users_class, cls.__mro__))
 
 
-def _is_users_class(cls: type) -> bool:
+@lru_cache(maxsize=4096)
+def is_users_class(cls: type) -> bool:
     files = [value.__code__.co_filename for value in vars(cls).values() if inspect.isfunction(value)]
     files += filter(None, [getattr(sys.modules.get(cls.__module__), "__file__", None)])
     return cls.__module__ == "__main__" or any(map(is_users, files))

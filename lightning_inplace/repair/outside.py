@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import Module, Parameter
 
+from lightning_inplace._torch.copying import copy_of
 from lightning_inplace._torch.tensors import base_of, version_of
 from lightning_inplace.errors import version_message
-from lightning_inplace.repair.copying import copy_of
 
 ModuleT = TypeVar("ModuleT", bound=Module)
 

@@ -1,7 +1,12 @@
-"""Repair inside the step: back up at the write, decide at the read.
+"""The one repair: back up at the write, decide at the read.
 
-A backup is read only where backward would have met an overwritten tensor, so a run that works is unchanged. Nothing
-runs twice, and no rank needs another's consent.
+1. A backup is read only where backward would have met an overwritten tensor, so a run that works is unchanged.
+2. The write still happens, so every forward value is as written. `data_set` keeps it from outliving the step.
+3. A write that PyTorch refuses runs in the nearest form that it allows: a piece from `chunk` becomes a slice of the
+   whole, and a call with `inplace=True` runs out of place. The second is refused if anything then reads its input.
+4. If code reads an overwritten tensor in backward without having saved it, the repair is refused.
+
+Nothing runs twice, and no rank needs another's consent.
 """
 
 from collections.abc import Callable
@@ -12,7 +17,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from lightning_inplace._torch.devices import is_capturing, keep_torch_generators
+from lightning_inplace._torch.copying import copies_of
+from lightning_inplace._torch.devices import is_capturing, keep_torch_generators, note_use_on_this_stream
 from lightning_inplace._torch.graph import node_number, running_node
 from lightning_inplace._torch.hook_stack import is_checkpoints, top_hooks
 from lightning_inplace._torch.tensors import (
@@ -22,33 +28,30 @@ from lightning_inplace._torch.tensors import (
     has_history,
     is_dense,
     is_freed,
+    is_piece,
     overlap,
     raw_storage,
     storage_bytes,
-    swap_contents,
     tensors_in,
+    turn_into_slice,
     view_on,
 )
-from lightning_inplace.diagnosis.kinds import is_patchable, spelling_of
-from lightning_inplace.repair.batch import BatchCopy
-from lightning_inplace.repair.copying import copies_of, copy_of
-from lightning_inplace.repair.patch_set import PatchSet
-from lightning_inplace.repair.rules import CHECKPOINT_OPS, EVERY_SLOT, Rule
-from lightning_inplace.report import Kind
-from lightning_inplace.source.branches import later_branch_reading
+from lightning_inplace.diagnosis.kinds import is_patchable, is_write_to_a_piece
+from lightning_inplace.repair.data_set import DataSet
 from lightning_inplace.tracking.checksums import has_changed
 from lightning_inplace.tracking.faults import is_part_of_storage, take_checksum, unchecked_read_fault
-from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Intervention, Retry
 from lightning_inplace.tracking.operations import Operation
-from lightning_inplace.tracking.records import Backup, Cost, Fault, Overwrite, Owner, Save, Storage
+from lightning_inplace.tracking.records import Backup, Cost, Fault, Level, Overwrite, Owner, Save, Storage
+from lightning_inplace.tracking.state import Records
 
 _CHANGED_UNCOUNTED = "a write that moves no version, through .data or NumPy, had changed the tensor already"
 _READ_UNCHECKED = (
     "checkpointed code or a custom Function also reads this tensor in backward without having saved it, so no copy can "
     "reach it. Write out of place, or pass the tensor to checkpoint as a positional argument"
 )
-_READ_ON_A_BRANCH = "line {} may read the tensor afterwards, so running the write out of place could change the model"
+_TOO_LATE_FOR_A_GRAPH = "with create_graph=True, this save can be given a copy only if it is recorded as it is made"
+_CHECKPOINT_OPS = ("checkpoint", "CheckpointFunction.apply")
 _READ_AFTERWARDS = "other code reads the tensor afterwards, so running the write out of place could change the model"
 
 
@@ -72,83 +75,75 @@ class _Unwritten:
 
 
 class Repairer(Intervention):
-    """Mends faults as they happen, and tells `on_repair` of each.
+    """Mends faults as they happen, and adds each to `repairs`.
 
-    While it searches, it mends every fault that it safely can. Otherwise it only carries out the patches in force.
+    Unless it `mends_new_faults`, it mends only those on the lines that the ledger knows as culprits.
     """
 
-    def __init__(
-        self, ledger: Ledger, patches: PatchSet, check_silent: bool, on_repair: Callable[[Repair], None]
-    ) -> None:
-        self._ledger, self._patches, self._check_silent, self._on_repair = ledger, patches, check_silent, on_repair
-        self._is_on = self._searches = False
-        self._batch: BatchCopy | None = None
+    def __init__(self, records: Records, check_silent: bool) -> None:
+        self._records = records
+        self._ledger = records.ledger
+        self._check_silent = check_silent
+        self.data_set = DataSet(records)
+        self.repairs: list[Repair] = []
+        self.mends_new_faults = True
+        # A graph that outlives the run fails as it would without us, since no repair could be reported.
+        self.is_on = False
         self._unwritten: dict[Storage, list[_Unwritten]] = {}
+        self._sliced: dict[Storage, int] = {}  # the wholes whose pieces are to become slices, with a serial number
         # A cost falls by the original's bytes if no save keeps the original, and rises by a new result's if one does.
         self._originals: dict[Storage, tuple[Cost, int]] = {}
         self._results: dict[Storage, tuple[Cost, int]] = {}
 
-    def begin(self, searches: bool, batch: BatchCopy | None = None) -> None:
-        self._is_on, self._searches, self._batch = True, searches, batch
-        self._unwritten, self._originals, self._results = {}, {}, {}
-        self.is_checking_operations = False
+    def begin_batch(self, keep_after: int) -> None:
+        """Stops following what was written up to this serial number."""
+        if self.is_following:
+            self._unwritten = {
+                storage: kept for storage, kept in self._unwritten.items() if kept[-1].fault.nearest.serial > keep_after
+            }
+            self._sliced = {storage: serial for storage, serial in self._sliced.items() if serial > keep_after}
+            self.update_following()
 
-    def stop_searching(self) -> None:
-        self._searches = False
+    def update_following(self) -> None:
+        self._unwritten = {storage: kept for storage, kept in self._unwritten.items() if storage() is not None}
+        self._sliced = {storage: serial for storage, serial in self._sliced.items() if storage() is not None}
+        self.is_following = bool(self._unwritten or self._sliced or self.data_set.awaits_next_iteration)
 
-    def end(self) -> None:
-        """A graph that outlives the tracked code fails as it would without us, since no repair could be reported."""
-        self.begin(searches=False)
-        self._is_on = False
-
-    def has_undecided_backups(self) -> bool:
-        """True if a write that no patch covers has hit a graph whose backward pass is still to come."""
-        waiting = (save for save in self._ledger.saves.newest_first() if save.backup and not save.first_read)
-        return any(save.first_write and not self._patches.writing_at(save.first_write.place) for save in waiting)
+    def before_operation(self, tensors: list[Tensor]) -> None:
+        self.data_set.put_back_if_due()
+        for tensor in tensors if self._sliced else ():
+            # Once one piece has been written to, PyTorch refuses every use of the others.
+            if is_piece(tensor) and (storage := self._ledger.storage_of(tensor)) in self._sliced:
+                _make_slice(tensor, storage)
+        self.update_following()
 
     def before_write(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
-        has_saves = bool(storage.saves)
-        if (
-            self._batch is not None
-            and storage.owner is Owner.BATCH
-            and self._searches
-            and (operation.targets or has_saves)
-        ):
-            self._batch.before_write(tensor)
-        if storage.owner is Owner.PARAMETER or not (has_saves or self._patches.writes_with(operation.op.name)):
+        place = operation.place
+        if storage.owner is Owner.PARAMETER or place.in_sharding or place.in_optimizer:
             return
-        place, rules = operation.place, self._patches.writing_at(operation.place)
-        if not (rules or (self._searches and has_saves)) or place.in_sharding or place.in_optimizer:
+        is_culprit = place.line_key in self._ledger.culprits
+        if not (is_culprit or storage.saves or operation.logged):
             return
         if operation.targets and not operation.in_backward:
-            storage.overwrite = Overwrite(place, is_relied_on=bool(rules))
+            storage.overwrite = Overwrite(place, is_relied_on=is_culprit)
         due = []
         for save in storage.live_saves():
             if save.first_write is not None and save.first_write.counted:  # so were all older saves
                 break
-            if save.backup is None and not save.is_stale() and self._wants(save, rules):
+            if save.backup is None and not save.is_stale() and self._wants(save):
                 due.append(save)
-        # What checkpointed code saves is normally made anew in backward. Not so what this write, outside it, can reach.
-        hooks = top_hooks()
-        is_outside_checkpoint = hooks is None or not is_checkpoints(hooks)
-        operation.backed_up += self._back_up(due, storage, with_recomputed=bool(rules) and is_outside_checkpoint)
+        if due:
+            # Checkpointed code normally makes its saves anew in backward. Not so what a write outside it can reach.
+            hooks = top_hooks()
+            is_outside_checkpoint = hooks is None or not is_checkpoints(hooks)
+            operation.backed_up += self._back_up(due, storage, with_recomputed=is_culprit and is_outside_checkpoint)
 
     def after_save(self, operation: Operation, save: Save) -> None:
-        if save.storage.owner is Owner.PARAMETER:
-            return
-        if any(rule.slot in (save.slot, EVERY_SLOT) and rule.covers(save) for rule in self._patches.copied_at_once):
-            self._back_up([save], save.storage)
-        elif operation.targets and not save.is_result:  # as in `x.mul_(x)`, which saves what it is about to overwrite
+        """For an operation such as `x.mul_(x)`, which saves what it is about to overwrite."""
+        if operation.targets and not save.is_result and save.storage.owner is not Owner.PARAMETER:
             is_target = any(self._ledger.find(target) is save.storage for target in operation.targets)
-            if is_target and self._wants(save, self._patches.writing_at(operation.place)):
+            if is_target and self._wants(save):
                 operation.backed_up += self._back_up([save], save.storage)
-
-    def stand_in(self, save: Save, tensor: Tensor) -> Tensor:
-        """After the tracked steps, the read that this is recomputed for may not be intercepted. So it is copied now."""
-        if self._searches or not self._is_on or save.storage.owner is Owner.PARAMETER:
-            return tensor
-        is_covered = any(rule.save is not None and rule.save.matches(save.place) for rule in self._patches.in_force)
-        return copy_of(tensor) if is_covered else tensor
 
     def after_write(self, operation: Operation) -> list[Save]:
         watched = []
@@ -157,41 +152,40 @@ class Repairer(Intervention):
                 save.backup = None  # PyTorch would not have stopped, so backward must read what it would have read
             elif save.watched is not None:
                 watched.append(save)
-            elif not is_part_of_storage(save):  # a part is kept, to tell whether the write only fell beside it
+            elif save.tensor is not None and not is_part_of_storage(save):  # a part shows if the write fell beside it
+                note_use_on_this_stream(save.tensor)
                 save.tensor = None
         return watched
 
     def substitute(self, save: Save, describe: Callable[[], Fault]) -> Tensor | None:
         backup = save.backup
-        if backup is None or not self._is_on:
+        if backup is None or not self.is_on:
             return None
         fault = describe()
-        if not is_patchable(fault) or not (self._searches or self._is_patched(fault, save)):
+        if not is_patchable(fault) or not self._may_mend(fault):
             return None
         tensor, overwrite = backup.read(), save.storage.overwrite
         if overwrite is not None and overwrite.was_read_unchecked:
             save.obstacle = _READ_UNCHECKED
+        elif save.has_other_history and torch.is_grad_enabled():
+            save.obstacle = _TOO_LATE_FOR_A_GRAPH
         elif tensor is not None and _changed_before_backup(save, tensor):
             save.obstacle = _CHANGED_UNCOUNTED
         if save.obstacle:
             return None
         if overwrite is not None:
             overwrite.is_relied_on = True
-        if tensor is not None and self._searches and not backup.was_used:
+        if tensor is not None and not backup.was_used:
             backup.was_used = True
-            self._on_repair(Repair(fault, backup.cost))
+            self._note(Repair(fault, backup.cost))
         return tensor
 
     def prepare_retry(self, operation: Operation) -> Retry | None:
         target = operation.targets[0]
-        is_view, has_flag = (
-            base_of(target) is not target,
-            operation.kwargs.get("inplace") or operation.call.flagged_input,
-        )
-        if not (is_view or (has_flag and not has_history(target))):  # only leaves and views are ever refused
-            return None
-        rules = self._patches.writing_at(operation.place)
-        if not (self._searches or any(rule.write_was_refused for rule in rules)):
+        has_flag = operation.kwargs.get("inplace") or operation.call.flagged_input
+        if base_of(target) is target and not (
+            has_flag and not has_history(target)
+        ):  # only leaves and views are refused
             return None
         # Dropout draws its mask before PyTorch refuses the write, and the second call must draw the same one.
         draws = "dropout" in operation.op.name or "rrelu" in operation.op.name
@@ -200,7 +194,7 @@ class Repairer(Intervention):
         return partial(self._retry, operation, keep_torch_generators(target.device) if draws else [])
 
     def check_operation(self, operation: Operation, result: object) -> Fault | None:
-        if not (self._unwritten and torch.is_grad_enabled()):
+        if not self._unwritten:
             return None
         returned = {self._ledger.find(tensor) for tensor in tensors_in(result)}
         for tensor in operation.tensors:
@@ -223,10 +217,6 @@ class Repairer(Intervention):
         self._originals, self._results = {}, {}
         # Each forward pass reads a leaf anew, so a read after this one is no sign that the write was needed.
         self._unwritten = {storage: kept for storage, kept in self._unwritten.items() if not kept[0].is_leaf}
-        self.is_checking_operations = True
-
-    def after_backward(self) -> None:
-        self.is_checking_operations = bool(self._unwritten)
 
     def check_read_in_backward(self, operation: Operation) -> Fault | None:
         """Checkpointed code and a custom Function's backward can read a tensor that they never saved.
@@ -251,7 +241,7 @@ class Repairer(Intervention):
         return None
 
     def _read_backup_instead(self, operation: Operation, tensor: Tensor, storage: Storage, node: int) -> bool:
-        """Keeps a patch in force when checkpointing begins to recompute the line that it protects."""
+        """Keeps a repair exact when checkpointing begins to recompute the line that it protects."""
         hooks = top_hooks()
         # Only this form of checkpointing throws away the graph that it builds, so no gradient would go to the copy.
         if hooks is None or not is_checkpoints(hooks) or not is_dense(tensor):
@@ -261,20 +251,22 @@ class Repairer(Intervention):
             if save.backup is None or write is None or not save.place.first_node <= node < write.place.first_node:
                 continue
             is_same_view = (save.geometry, save.dtype) == (geometry_of(tensor), tensor.dtype)
-            is_patched = any(rule.covers(save) for rule in self._patches.writing_at(write.place))
-            if is_same_view and is_patched and (values := save.backup.read()) is not None:
+            is_culprit = write.place.line_key in self._ledger.culprits
+            if is_same_view and is_culprit and (values := save.backup.read()) is not None:
                 operation.replace_argument(tensor, values.detach().requires_grad_(tensor.requires_grad))
                 return True
         return False
 
-    def _wants(self, save: Save, rules: list[Rule]) -> bool:
+    def _wants(self, save: Save) -> bool:
         # Under the user's hooks, no error would come: to repair such a fault is part of looking for silent ones.
-        is_in_search = self._searches and (self._check_silent or save.geometry is None)
-        return is_in_search or any(rule.covers(save) for rule in rules)
+        return self._check_silent or save.geometry is None or bool(self._ledger.culprits)
 
-    def _is_patched(self, fault: Fault, save: Save) -> bool:
-        rules = [rule for write in fault.writes[:1] for rule in self._patches.writing_at(write.place)]
-        return any(rule.covers(save) for rule in (*rules, *self._patches.copied_at_once))
+    def _may_mend(self, fault: Fault) -> bool:
+        return self.mends_new_faults or all(write.place.line_key in self._ledger.culprits for write in fault.writes)
+
+    def _note(self, repair: Repair) -> None:
+        self.repairs.append(repair)
+        self._records.announce(repair.fault)
 
     def _back_up(self, saves: list[Save], storage: Storage, with_recomputed: bool = False) -> tuple[Save, ...]:
         originals: dict[Save, Tensor] = {}
@@ -288,65 +280,52 @@ class Repairer(Intervention):
             ):
                 originals[save] = values
         cost = Cost(0)
-        for save, values in list(originals.items()):
-            if (view := self._view_of_batch_copy(save, values)) is not None:
-                save.backup = Backup(view, cost)
-        to_copy = {save: values for save, values in originals.items() if save.backup is None}
         # `.data = ...` may have moved a tensor to another storage, and checkpointed code may write to its input again.
         on_storage = {
             save: values
-            for save, values in to_copy.items()
-            if self._ledger.find(values) is storage and save.place.op not in CHECKPOINT_OPS
+            for save, values in originals.items()
+            if self._ledger.find(values) is storage and save.place.op not in _CHECKPOINT_OPS
         }
-        groups = [on_storage, *({save: values} for save, values in to_copy.items() if save not in on_storage)]
+        groups = [on_storage, *({save: values} for save, values in originals.items() if save not in on_storage)]
         for group in filter(None, groups):
             copies = copies_of(list(group.values()))
             cost.nbytes += sum({id(raw_storage(copy)): storage_bytes(copy) for copy in copies}.values())
             for save, copy in zip(group, copies, strict=True):
                 save.backup = Backup(copy, cost)
-        if on_storage and self._searches and storage.born > self._ledger.batch_start:
+        if on_storage and self._records.level is Level.TRACKED and storage.born > self._ledger.batch_start:
             self._originals[storage] = cost, storage_bytes(next(iter(on_storage.values())))
         return tuple(originals)
 
-    def _view_of_batch_copy(self, save: Save, values: Tensor) -> Tensor | None:
-        # Checkpointed code and a custom Function's backward may write to what they are handed.
-        may_be_written = save.place.op == "checkpoint" or save.place.op.endswith(".apply")
-        return None if self._batch is None or may_be_written or save.storage.born else self._batch.view_of(values)
-
     def _retry(self, operation: Operation, restorers: list[Callable[[], object]], fault: Fault) -> bool:
-        if not is_patchable(fault) or fault.writes[0].place is not operation.place:
-            return False
-        if self._searches and (line := later_branch_reading(operation.place.innermost)) is not None:
-            operation.obstacle = _READ_ON_A_BRANCH.format(line)
+        if not (is_patchable(fault) and self._may_mend(fault)) or fault.writes[0].place is not operation.place:
             return False
         for restore in restorers:
             restore()
-        target = operation.targets[0]
-        storage, geometry = self._ledger.storage_of(target), geometry_of(target) if is_dense(target) else None
-        if operation.kwargs.get("inplace"):
-            operation.kwargs = operation.kwargs | {"inplace": False}
-        elif fault.writes[0].by_module_flag or spelling_of(fault.writes[0]) is Kind.AUGMENTED_ASSIGNMENT:
-            operation.replace_argument(target, target.clone())  # the caller goes on with the result
+        target, cost = operation.targets[0], Cost(0)
+        storage = self._ledger.storage_of(target)
+        if is_write_to_a_piece(fault) and not fault.writes[0].to_leaf:
+            _make_slice(target, storage)
+            self._sliced[storage] = operation.serial
         else:
-            _turn_into_copy(target, storage)
-            operation.versions = operation.read_versions()
-        operation.targets = []
-        if self._searches:
-            cost = Cost(0)
+            geometry = geometry_of(target) if is_dense(target) else None
             unwritten = _Unwritten(fault, cost, target.dtype, geometry, is_leaf=fault.writes[0].to_leaf)
             self._unwritten.setdefault(storage, []).append(unwritten)
-            self.is_checking_operations = True
-            self._on_repair(Repair(fault, cost))
+            if operation.kwargs.get("inplace"):
+                operation.kwargs = operation.kwargs | {"inplace": False}
+            else:
+                operation.replace_argument(target, target.clone())  # the caller goes on with the result
+            operation.targets = []
+        self.is_following = True
+        self._note(Repair(fault, cost))
         return True
 
     def _is_kept(self, storage: Storage) -> bool:
         return any(save.held() is not None and not save.is_stale() for save in storage.live_saves())
 
 
-def _turn_into_copy(piece: Tensor, storage: Storage) -> None:
-    """`piece.mul_(2)` and `piece[mask] = 0` bind no name, so the variable's own object must become the copy."""
-    original = piece.clone()
-    swap_contents(piece, original)
+def _make_slice(piece: Tensor, storage: Storage) -> None:
+    """`piece.mul_(2)` binds no name, so the variable's own object must become the slice."""
+    original = turn_into_slice(piece)
     for save in storage.live_saves():
         if save.tensor is piece:
             save.tensor = original

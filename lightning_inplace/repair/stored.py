@@ -2,12 +2,11 @@
 
 import linecache
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from lightning_inplace.gaps import log
 from lightning_inplace.origins import loaded_files
-from lightning_inplace.repair.patch_set import switched_modules
 from lightning_inplace.repair.rules import Rule, Spot
 from lightning_inplace.report import Action, from_plain
 from lightning_inplace.tracking.naming import Names
@@ -22,30 +21,30 @@ def to_stored(rules: dict[Rule, int]) -> dict[str, Any]:
 
 
 def from_stored(state: dict[str, Any], names: Names) -> dict[Rule, int]:
-    """The rules whose faults are still in the model and its source. Any other fault is found and patched anew."""
+    """The rules whose faults are still in the model and its source.
+
+    Only `run_eagerly` acts by itself. The others say that a repair may be needed, which is then made anew.
+    """
     if state["format_version"] > FORMAT_VERSION:
         raise ValueError(f"its patches have format version {state['format_version']}: upgrade lightning-inplace")
     rules: dict[Rule, int] = {}
     for plain in state["rules"]:
         if plain["action"] not in set(Action):
             log.warning("lightning-inplace skips a patch from a later release, whose action is %r", plain["action"])
-        elif (rule := from_plain(Rule, plain)).action == Action.RUN_EAGERLY or _is_still_needed(rule, names):
+        elif _is_still_needed(rule := from_plain(Rule, plain), names):
+            # A backup gives the gradient that the switched flag of an earlier release gave.
+            rule = replace(rule, action=Action.COPY_SAVED.value) if rule.action == Action.SWITCH_FLAG else rule
             rules[rule] = plain["extra_bytes"]
-    # Running eagerly only serves the patches that cannot act on compiled code.
-    if not any(rule.save_is_compiled or rule.slot is not None or rule.write_was_refused for rule in rules):
-        return {rule: extra_bytes for rule, extra_bytes in rules.items() if rule.action != Action.RUN_EAGERLY}
-    return rules
+    # Running eagerly only serves the repair of its own write.
+    repaired = {rule.write for rule in rules if rule.action != Action.RUN_EAGERLY}
+    return {rule: extra_bytes for rule, extra_bytes in rules.items() if rule.write in repaired}
 
 
 def _is_still_needed(rule: Rule, names: Names) -> bool:
     module = names.module(rule.write.module)
     if module is None and rule.write.module != BACKWARD_SCOPE:
         return False
-    was_switched_by_us = module is not None and module in switched_modules
-    flag = True if was_switched_by_us else getattr(module, "inplace", None)
-    if rule.action == Action.SWITCH_FLAG:
-        return flag is True
-    if flag is False:  # the author has switched it off, and the line that calls the module is the same
+    if getattr(module, "inplace", None) is False:  # the author has switched it off, and the calling line is the same
         return False
     is_write_unchanged = _reads_as(rule.write, rule.site.file, rule.site.frames[0].source)
     return is_write_unchanged and (rule.save is None or _reads_as(rule.save, rule.site.file, rule.save_source))

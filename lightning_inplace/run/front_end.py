@@ -21,9 +21,6 @@ class FrontEnd:
         fix_option: How to ask for repair, as in `track(fix=True)`.
         steps_advice: The sentence that says how to track a later step, with `{0}` for its number.
         open_publisher: Claims a folder, on the rank that writes the report. None if there are to be no files.
-        model_is_step: The model's own row covers the whole step, as a LightningModule's does.
-        switches_flags: It trains one model throughout, so an `inplace` flag that is switched off stays off.
-        replays: It may run a failed step again, so an error does not count until it says so.
         on_publish: Called with each report that is written, and the bytes of its diff.
         ignore_option: How to ignore a silent fault, with `{0}` for the pattern.
     """
@@ -31,8 +28,5 @@ class FrontEnd:
     fix_option: str
     steps_advice: str
     open_publisher: Callable[[], "Publisher"] | None = None
-    model_is_step: bool = False
-    switches_flags: bool = False
-    replays: bool = False
     on_publish: Callable[[Report, bytes], None] = lambda report, diff: None
     ignore_option: str = 'ignore="{0}"'

@@ -21,13 +21,14 @@ from lightning_inplace.report import Conflict
 
 _NEWS_PATIENCE_SECONDS = 10.0
 _FAILURE_PATIENCE_SECONDS = 3.0
+_SECONDS_BETWEEN_POLLS = 1.0
 
 # Ranks match their runs by the order in which those join the group.
 _runs = itertools.count()
 
 
 @dataclass
-class News:
+class RankUpdate:
     """What one rank has found since it last told the others."""
 
     rank: int
@@ -51,6 +52,8 @@ class Ranks:
         self.rank: int | None = None  # None unless the run has joined a group of several ranks
         self._prefix = ""
         self._has_announced = False
+        self._announced_keys: set[object] = set()
+        self._last_poll = monotonic()
         self._attempt = self._received = self._given_up_on = 0
         self._first_ranks_word: list[Any] = []
 
@@ -102,11 +105,23 @@ class Ranks:
             with suppress(RuntimeError):
                 store.add("announced", 1)
 
+    def announce_once(self, key: object) -> None:
+        if self.rank is not None and key not in self._announced_keys:
+            self._announced_keys.add(key)
+            self.announce()
+
+    def is_due_to_poll(self) -> bool:
+        """After the tracked steps, the first rank asks for news only now and then."""
+        if self.rank != 0 or monotonic() - self._last_poll < _SECONDS_BETWEEN_POLLS:
+            return False
+        self._last_poll = monotonic()
+        return True
+
     @property
     def owes_news(self) -> bool:
         return self._has_announced
 
-    def send(self, news: News) -> None:
+    def send(self, news: RankUpdate) -> None:
         self.announce()
         self._has_announced = False
         if (store := self.store()) is not None:
@@ -115,7 +130,7 @@ class Ranks:
                 store.add("sent", 1)
                 store.add("failed", 1 if news.error else 0)
 
-    def receive(self) -> list[News] | None:
+    def receive(self) -> list[RankUpdate] | None:
         """The news since the last call, this rank's own included. None if the store cannot be reached."""
         if (store := self.store()) is not None:
             with suppress(RuntimeError):
@@ -128,7 +143,7 @@ class Ranks:
                     self._given_up_on = announced - count_of(store, "sent")
                 if count_of(store, "sent") <= self._received:
                     return []
-                news: list[News] = items_of(store, "news")[self._received :]
+                news: list[RankUpdate] = items_of(store, "news")[self._received :]
                 self._received += len(news)
                 return news
         return None

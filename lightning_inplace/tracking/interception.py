@@ -1,93 +1,64 @@
-"""Routes one thread's torch operations, module calls and backward passes to a recorder.
+"""Routes one thread's torch operations, module calls and backward passes to the recorder or the watch.
 
-A function mode sees operations. What no mode sees comes through replaced attributes, which `routing` looks after.
+A function mode sees operations. What no mode sees comes through replaced attributes, which `routing` looks after. At
+`Level.TRAPPED` the mode is off, and only the write trap hands anything over.
 """
 
 import sys
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from threading import get_ident
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch.autograd.function import BackwardCFunction
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from lightning_inplace._torch.replacements import CHECKPOINT_FUNCTIONS, INPUT_SAVER, AnyFunction, function_class_of
+from lightning_inplace._torch.modules import running_modules
+from lightning_inplace._torch.replacements import (
+    CHECKPOINT_FUNCTIONS,
+    INPUT_SAVER,
+    AnyFunction,
+    function_class_of,
+    is_flagged_call,
+    marks_inputs_dirty,
+)
 from lightning_inplace._torch.state import (
     handed_to_engine,
     handed_value,
     in_func_transform,
     is_tracing,
     modes_are_on,
+    next_node_number,
     place_mode,
 )
-from lightning_inplace.gaps import Gaps
-from lightning_inplace.tracking.ledger import Ledger
-from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.observer import Observers
+from lightning_inplace._torch.tensors import has_history
+from lightning_inplace.tracking.observer import Listener
 from lightning_inplace.tracking.operations import (
     BACKWARD,
     CHECKPOINT,
     METADATA,
     READ_GRAD,
+    VIEW_ATTRIBUTE,
     Op,
     describe,
     describe_custom,
     has_writing_keyword,
 )
-from lightning_inplace.tracking.places import BACKWARD_SCOPE, Call, CallSite, CallSites, ModuleInfo
+from lightning_inplace.tracking.places import BACKWARD_SCOPE, Call, CallSite, ModuleInfo
 from lightning_inplace.tracking.quiet_calls import QuietCalls
 from lightning_inplace.tracking.reach import BackwardPass
 from lightning_inplace.tracking.recorder import Recorder
-from lightning_inplace.tracking.threads import AnyRecorder, Args, EngineThreads, Kwargs, ThreadState
+from lightning_inplace.tracking.records import Level
+from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.threads import Args, EngineThreads, Kwargs, ThreadState
 from lightning_inplace.tracking.transparency import NATIVE_TYPES, RecursionRoom, stand_in_for, unwrapped_function
 from lightning_inplace.tracking.watch import Watch
 
 # How far above a method of ours the replaced attribute's wrapper stands. Its handler is between them.
 _WRAPPER = 2
-
-
-class Milestones(Protocol):
-    """The moments that a run's life cycle needs to hear of. They come on the thread that started tracking."""
-
-    def model_called(self, call: Call, arguments: object) -> None:
-        """A module is about to run with grad enabled, outside every other module and every backward pass."""
-
-    def backward_started(self) -> None: ...
-
-    def backward_ended(self, backward: BackwardPass, completed: bool) -> None: ...
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """How much is intercepted, and who records it.
-
-    `scopes` confines the recorder to the own code of the named modules, and None is everywhere. A module that was
-    never tracked, such as an idle expert or a later fold's model, is included if it has one of their `classes`. All
-    other code goes to the `watch`, if there is one.
-    """
-
-    recorder: Recorder
-    watch: Watch | None = None
-    scopes: Container[str] | None = None
-    classes: Container[type | None] = ()
-    has_patches: bool = False
-    holds_compiled_saves: bool = False
-    quiet_calls: QuietCalls | None = None
-
-    def recorder_of(self, call: Call) -> AnyRecorder | None:
-        if self.scopes is None or call.scope in self.scopes:
-            return self.recorder
-        return self.recorder if not call.module.was_tracked and call.module.cls in self.classes else self.watch
-
-    @property
-    def recorder_of_backward(self) -> AnyRecorder:
-        """All that backward calls is seen: checkpointing may run patched code again, or read what that overwrote."""
-        return self.recorder if self.watch is None or self.has_patches else self.watch
 
 
 class Interception(TorchFunctionMode):
@@ -97,38 +68,41 @@ class Interception(TorchFunctionMode):
     """
 
     def __init__(
-        self,
-        coverage: Coverage,
-        root: Call,
-        anchor: int,
-        ledger: Ledger,
-        sites: CallSites,
-        names: Names,
-        observers: Observers,
-        milestones: Milestones,
-        gaps: Gaps,
+        self, records: Records, recorder: Recorder, listeners: Sequence[Listener], root: Call, anchor: int
     ) -> None:
-        self.coverage, self.names, self.gaps = coverage, names, gaps
-        self._ledger, self._sites, self._observers, self._milestones = ledger, sites, observers, milestones
-        self._thread = get_ident()
-        self._recursion = RecursionRoom()
-        self.state = ThreadState(root, anchor, coverage.recorder_of(root))
-        self.is_active = self._is_in_optimizer = False
+        self.records = records
+        self.recorder = recorder
+        self.state = ThreadState(root, anchor)
+        self.is_active = False
+        self.is_trapping = False
+        self.quiet_calls: QuietCalls | None = None
         self.met_checkpoint = False
         self.met_compiled = False  # compiled code was called, if only to be run eagerly
         self.skipped_compiled = False  # it ran compiled, and so was not seen
+        self._ledger = records.ledger
+        self._sites = records.sites
+        self._observers = records.observers
+        self._intervention = recorder.intervention
+        self._listeners = listeners
+        self._watch = Watch(records, recorder)
+        self._runner: Recorder | Watch = recorder
+        self._thread = get_ident()
+        self._recursion = RecursionRoom()
+        self._is_in_optimizer = False
 
     def activate(self, is_active: bool) -> None:
         self.is_active = is_active
-        self.place_mode(self.state.recorder is not None)
+        self.place_mode(not self.is_trapping)
         if not is_active:
             self._recursion.give_back()
 
-    def change_coverage(self, coverage: Coverage) -> None:
-        """Call this only between the model's calls."""
-        self.coverage = coverage
-        self.state.recorder = coverage.recorder_of(self.state.call)
-        self.place_mode(self.state.recorder is not None)
+    def set_level(self, level: Level) -> None:
+        self.records.level = level
+        self.records.has_unrecorded_saves |= level < Level.RECORDED
+        if self.is_trapping != (level is Level.TRAPPED):
+            self.is_trapping = level is Level.TRAPPED
+            self.place_mode(not self.is_trapping)
+        self._runner = self.recorder if level >= Level.RECORDED else self._watch
 
     def place_mode(self, on: bool) -> bool:
         """Returns whether the mode was on."""
@@ -144,47 +118,55 @@ class Interception(TorchFunctionMode):
         if kwargs is None:
             kwargs = {}
         op = describe(function)
-        if op is METADATA or is_tracing():
+        is_following = self._intervention.is_following
+        if op is METADATA or (op is VIEW_ATTRIBUTE and not is_following) or is_tracing():
             return function(*args, **kwargs)
         state = self.state if get_ident() == self._thread else self._engine_state()
         if op is READ_GRAD:
             self._observers.announce(self._observers.reading_grad, args[0])
-        elif op is not None and state is not None and (recorder := state.recorder) is not None and self.is_active:
-            is_harmless = op.only_computes and not (is_grad_enabled() or (kwargs and has_writing_keyword(kwargs)))
-            if not (is_harmless and (self._ledger.quiet_since or recorder is self.coverage.watch)):
+        elif op is not None and state is not None and self.is_active:
+            leaves_no_trace = op.only_computes and not (is_grad_enabled() or (kwargs and has_writing_keyword(kwargs)))
+            is_of_interest = self._runner is self.recorder and not self._ledger.quiet_since
+            if is_following or is_of_interest or not leaves_no_trace:
                 site = self._sites.site(state.call, op.name, frame, state.anchor)
-                return recorder.run(state, op, site, function, args, kwargs)
+                return self._runner.run(state, op, site, function, args, kwargs)
         return stand_in_for(frame)(function, args, kwargs)
 
+    def run_trapped(self, state: ThreadState, function: AnyFunction, args: Args, kwargs: Kwargs, frame: Any) -> Any:
+        """For a call of an in-place method or function, made by `frame`."""
+        op = describe(function)
+        if op is None or not self._may_matter(state, op, args[0]):
+            return stand_in_for(frame)(function, args, kwargs)
+        call, anchor = self._call_around(state, frame)
+        is_flagged = is_flagged_call(frame.f_code)
+        site = self._sites.site(call, frame.f_code.co_name if is_flagged else op.name, frame, anchor)
+        call.flagged_input = id(args[0]) if is_flagged else 0
+        return self.recorder.run(state, op, site, function, args, kwargs)
+
     def call_module(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        call = self._begin_call(state, args, kwargs, sys._getframe(_WRAPPER + 1))
-        quiet_calls = self.coverage.quiet_calls
+        call = None if self.is_trapping else self._begin_call(state, args, kwargs, sys._getframe(_WRAPPER + 1))
+        quiet_calls = self.quiet_calls
         if (
             quiet_calls
             and call
-            and not (is_grad_enabled() or state.passes)
+            and not (is_grad_enabled() or state.passes or self._intervention.is_following)
             and quiet_calls.is_mere_repeat(call, args[0])
         ):
-            return self._repeat(state, call, quiet_calls, original, args, kwargs)
-        parent, anchor, observers, watch = state.call, state.anchor, self._observers, self.coverage.watch
-        result, has_begun_tracing = None, False
+            return self._repeat(call, quiet_calls, original, args, kwargs)
+        parent, anchor, observers = state.call, state.anchor, self._observers
+        result = None
         state.module_depth += 1
         try:
             if state.module_depth > RecursionRoom.LEAST_DEPTH:
                 self._recursion.make_room(state.module_depth)
-            if call is None or not self.is_active:
+            # A listener may have ended the batch, and with it this level of interception.
+            if call is None or not self.is_active or self.is_trapping:
                 call = None
                 return original(*args, **kwargs)
             state.call, state.anchor = call, id(sys._getframe())
-            if watch is not None and call.entry.is_new:
-                has_begun_tracing = watch.begin_tracing(state, call.entry)
             if observers.entering:
                 observers.announce(observers.entering, call, args[1:], kwargs)
-            recorder = self.coverage.recorder_of_backward if state.passes else self.coverage.recorder_of(call)
-            if recorder is state.recorder:
-                result = original(*args, **kwargs)
-            else:
-                result = self._under(state, recorder, original, args, kwargs)
+            result = original(*args, **kwargs)
             call.returns_one_tensor = type(result) is Tensor
             return result
         finally:
@@ -192,8 +174,6 @@ class Interception(TorchFunctionMode):
             state.module_depth -= 1
             if call is not None and observers.leaving:
                 observers.announce(observers.leaving, call, args[1:], result)
-            if has_begun_tracing and watch is not None:
-                watch.end_tracing()
 
     def show_to_mode(self, function: AnyFunction, args: Args) -> Any:
         """For a call that torch should have handed to the mode, and does not."""
@@ -205,12 +185,16 @@ class Interception(TorchFunctionMode):
                 self.place_mode(True)
 
     def call_without_mode(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        return self._under(state, None, original, args, kwargs)
+        was_on = self.place_mode(False)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.place_mode(was_on)
 
     def zero_grad(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         """Dropping gradients shows nothing worth a record, but filling them with zeros is a write."""
         drops_gradients = args[1] if len(args) > 1 else kwargs.get("set_to_none", True)
-        return self._under(state, None if drops_gradients else state.recorder, original, args, kwargs)
+        return self.call_without_mode(state, original, args, kwargs) if drops_gradients else original(*args, **kwargs)
 
     def enter_optimizer(self) -> None:
         """While no save is recorded, a step's writes can only matter as a whole, so the mode is lifted for them."""
@@ -221,38 +205,33 @@ class Interception(TorchFunctionMode):
     def leave_optimizer(self) -> None:
         if self._is_in_optimizer:
             self._is_in_optimizer = False
-            self.place_mode(self.state.recorder is not None)
+            self.place_mode(not self.is_trapping)
 
     def call_opaque(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs, op: Op) -> Any:
         self.met_checkpoint |= op is CHECKPOINT
-        # A checkpoint's inputs stand in for the saves inside it, some of which may be patched.
-        coverage = self.coverage
-        recorder = (
-            coverage.recorder_of_backward if op is CHECKPOINT or state.passes else coverage.recorder_of(state.call)
-        )
-        if recorder is None:
-            return original(*args, **kwargs)
-        return recorder.run(state, op, self.site(state, op, sys._getframe(_WRAPPER).f_back), original, args, kwargs)
+        site = self.site(state, op, sys._getframe(_WRAPPER).f_back)
+        return self.recorder.run(state, op, site, original, args, kwargs)
 
     def apply_function(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         function_class, inputs = args[0], args[1:]
         is_checkpoint = function_class in CHECKPOINT_FUNCTIONS
         self.met_checkpoint |= is_checkpoint
-        recorder = self.coverage.recorder_of_backward if is_checkpoint else state.recorder
-        if recorder is None:
+        may_write = not is_checkpoint and (self._runner is self.recorder or marks_inputs_dirty(function_class))
+        if self.is_trapping and not may_write:
             return original(*args, **kwargs)
-        is_saver = function_class is INPUT_SAVER
-        op = CHECKPOINT if is_saver else describe_custom(function_class.__name__, may_write=not is_checkpoint)
+        op = CHECKPOINT if function_class is INPUT_SAVER else describe_custom(function_class.__name__, may_write)
         site = self.site(state, op, sys._getframe(_WRAPPER).f_back)
-        return recorder.run(state, op, site, partial(original, function_class), inputs, kwargs, hooked=False)
+        # A checkpoint's inputs stand in for the saves inside it, so they are always recorded.
+        runner = self.recorder if is_checkpoint else self._runner
+        return runner.run(state, op, site, partial(original, function_class), inputs, kwargs, hooked=False)
 
     def save_for_backward(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         context, running = args[0], state.operation
-        if state.recorder is not None and isinstance(context, BackwardCFunction):
+        if isinstance(context, BackwardCFunction) and not self.is_trapping:
             op = describe_custom(function_class_of(context).__name__, may_write=False)
             if running is None or running.op.name != op.name:
                 # The caller is the Function's own `forward`.
-                state.recorder.expect(state, context, op, self.site(state, op, sys._getframe(_WRAPPER + 1).f_back))
+                self._runner.expect(state, context, op, self.site(state, op, sys._getframe(_WRAPPER + 1).f_back))
         return original(*args, **kwargs)
 
     def run_backward(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
@@ -260,33 +239,64 @@ class Interception(TorchFunctionMode):
             return original(*args, **kwargs)
         roots, _, keeps_graph, create_graph, inputs = args[:5]
         backward = BackwardPass(roots, inputs, kwargs.get("accumulate_grad", False), bool(keeps_graph))
-        frame, observers, recorder = sys._getframe(), self._observers, self.coverage.recorder_of_backward
-        caller, anchor, outer_recorder, outer_passes = state.call, state.anchor, state.recorder, state.passes
+        frame, observers = sys._getframe(), self._observers
+        caller, anchor, outer_passes = state.call, state.anchor, state.passes
         call = self._sites.call(caller, caller.module, BACKWARD_SCOPE, frame, anchor)
         anchor_of_call, completed = id(frame), False
         del frame  # a frame that holds itself would keep the graph until the next garbage collection
         if not outer_passes:
-            self._milestones.backward_started()
+            for listener in self._listeners:
+                listener.backward_started()
             observers.announce(observers.backward_started, caller)
-        was_on = self.place_mode(True)
+        self.recorder.adopt_stale_saves(backward)
+        # Code that backward calls may read a tensor that a repaired write has changed. Only the mode would see that.
+        was_on = self.place_mode(not self.is_trapping or self._ledger.has_live_saves())
         try:
-            state.call, state.anchor, state.recorder = call, anchor_of_call, recorder
+            state.call, state.anchor = call, anchor_of_call
             state.passes = (*outer_passes, backward)
             with handed_to_engine(EngineThreads(self, state)):
                 engine, site = partial(original, *args, **kwargs), self.site(state, BACKWARD, None)
-                result = recorder.run(state, BACKWARD, site, engine, (), {}, hooked=create_graph)
+                result = self.recorder.run(state, BACKWARD, site, engine, (), {}, hooked=create_graph)
             completed = True
             return result
         finally:
-            state.call, state.anchor, state.recorder, state.passes = caller, anchor, outer_recorder, outer_passes
+            state.call, state.anchor, state.passes = caller, anchor, outer_passes
             self.place_mode(was_on)
             if not outer_passes:
-                observers.announce(observers.backward_ended, caller, completed)
-                self._milestones.backward_ended(backward, completed)
+                self._end_backward(caller, backward, completed)
 
-    def _repeat(
-        self, state: ThreadState, call: Call, quiet: QuietCalls, original: AnyFunction, args: Args, kwargs: Kwargs
-    ) -> Any:
+    def _end_backward(self, caller: Call, backward: BackwardPass, completed: bool) -> None:
+        ledger = self._ledger
+        if completed and not backward.keeps_graph:
+            ledger.node_after_backward = next_node_number()
+            if self.records.level is Level.WATCHED and ledger.backward_place is not None:
+                self.records.journal.add_pass(ledger.backward_place, backward)
+        ledger.mark_moment()
+        self._observers.announce(self._observers.backward_ended, caller, completed)
+        for listener in self._listeners:
+            listener.backward_ended(backward, completed)
+
+    def _may_matter(self, state: ThreadState, op: Op, target: Any) -> bool:
+        """False for a trapped write that needs no record."""
+        if not isinstance(target, Tensor) or (state.operation is not None and state.operation.targets):
+            return False
+        if is_inference_mode_enabled() or is_tracing():
+            return False
+        may_be_saved = is_grad_enabled() or has_history(target) or (self._ledger.has_new_nodes() and not state.passes)
+        return may_be_saved and not self._watch.is_harmless(op, target)
+
+    def _call_around(self, state: ThreadState, frame: FrameType) -> tuple[Call, int]:
+        """The innermost module call around a trapped write, and the id of its frame. Only the stack shows them."""
+        names = self.records.names
+        running = running_modules(frame, state.anchor)
+        with self.records.gaps.guarding("name a module"):
+            infos = [names.info(module, outermost=index == 0) for index, (module, _) in enumerate(running)]
+            for info, (_, module_frame) in zip(reversed(infos), reversed(running), strict=True):
+                if info is not None:
+                    return self._sites.call(state.call, info, info.name, module_frame, state.anchor), id(module_frame)
+        return state.call, state.anchor
+
+    def _repeat(self, call: Call, quiet: QuietCalls, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         """Runs the module as if nothing were tracked."""
         observers, result = self._observers, None
         try:
@@ -299,7 +309,7 @@ class Interception(TorchFunctionMode):
             observers.tell(observers.repeated, call)
             observers.announce((quiet.note_result,), args[1:], result)
             self.is_active = True
-            self.place_mode(state.recorder is not None)
+            self.place_mode(True)
 
     def _engine_state(self) -> ThreadState | None:
         threads: EngineThreads | None = handed_value()
@@ -309,9 +319,9 @@ class Interception(TorchFunctionMode):
         """None for a module that counts as part of its caller."""
         module, parent = args[0], state.call
         try:
-            info = self.names.info(module, not parent.path) or self._info_of_added(state, module, frame)
+            info = self.records.names.info(module, not parent.path) or self._info_of_added(state, module, frame)
         except Exception:
-            self.gaps.internal_error("name a module")
+            self.records.gaps.internal_error("name a module")
             return None
         # A LightningModule that calls itself from `training_step` is still in the same call.
         if info is None or (not info.name and parent.path == ("",) and parent.scope != BACKWARD_SCOPE):
@@ -319,29 +329,17 @@ class Interception(TorchFunctionMode):
         call = self._sites.call(parent, info, info.name, frame, state.anchor)
         call.flagged_input = id(args[1]) if module.__dict__.get("inplace") is True and len(args) > 1 else 0
         if not parent.path and not state.passes and is_grad_enabled():
-            self._milestones.model_called(call, (args, kwargs))
-        if self.coverage.scopes is None:
-            info.was_tracked = True
+            for listener in self._listeners:
+                listener.model_called(call, (args, kwargs))
         return call
 
     def _info_of_added(self, state: ThreadState, module: Module, frame: FrameType) -> ModuleInfo | None:
-        """Tracked steps look for added modules as they begin. The watch looks once for each line that calls one."""
-        if self.coverage.watch is None or state.passes:
+        """Tracked steps look for added modules as they begin. Later ones look once for each line that calls one."""
+        if self.records.level is Level.TRACKED or state.passes:
             return None
         site = self._sites.site(state.call, type(module).__name__, frame, state.anchor)
-        if not site.is_new:
+        if site.has_called_unnamed_module:
             return None
-        site.is_new = False
-        self.names.refresh(label=False)
-        return self.names.info(module, outermost=False)
-
-    def _under(
-        self, state: ThreadState, recorder: AnyRecorder | None, function: AnyFunction, args: Args, kwargs: Kwargs
-    ) -> Any:
-        outer, was_on = state.recorder, self.place_mode(recorder is not None)
-        try:
-            state.recorder = recorder
-            return function(*args, **kwargs)
-        finally:
-            state.recorder = outer
-            self.place_mode(was_on)
+        site.has_called_unnamed_module = True
+        self.records.names.refresh(label=False)
+        return self.records.names.info(module, outermost=False)

@@ -1,6 +1,7 @@
 """The watch's record of which call site made each node of the graph. Its size never changes."""
 
 from array import array
+from bisect import bisect_right
 from collections import deque
 from typing import NamedTuple
 
@@ -52,9 +53,18 @@ class Journal(Observer):
         self._count += 1
 
     def finished(self, operation: Operation, result: object) -> None:
-        if made_nodes(operation):
+        if self._sites and made_nodes(operation):
             place = operation.place
             self.add(place.call_site, place.serial, place.first_node, int(place.end_node))
+
+    def place_of(self, node: int) -> Place | None:
+        """That of the operation that made this node."""
+        counts = range(max(self._count - MOST_OPERATIONS, 0), self._count)
+        position = bisect_right(counts, node, key=lambda count: self._first_nodes[count % MOST_OPERATIONS])
+        index = counts[position - 1] % MOST_OPERATIONS if position else None
+        if index is None or node >= self._end_nodes[index] or (site := self._sites[index]) is None:
+            return None
+        return Place(site, self._serials[index], self._first_nodes[index], self._end_nodes[index])
 
     def add_pass(self, place: Place, backward: BackwardPass) -> None:
         if not backward.keeps_graph:

@@ -1,6 +1,7 @@
 """The history of every storage in sight. It keeps no storage alive."""
 
 import weakref
+from collections import deque
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ from lightning_inplace.tracking.places import CallSite, Place
 from lightning_inplace.tracking.records import LiveSaves, Owner, Save, Storage, Write
 
 _LEAST_STORAGES_TO_PRUNE = 256
+_MOST_MOMENTS = 256
 _MOST_NODES_ASKED_THEIR_AGE = 100  # a long chain of nodes that Python has touched crashes on release
 
 
@@ -40,10 +42,9 @@ class Ledger:
     """The records of one run: each storage with its saves and writes, and where batches and updates begin.
 
     Time is told by serial numbers. Each operation that is seen, and each optimizer step, takes the next one.
-    `keeps_every_write` is for the watch, which cannot know whether a storage has been saved.
     """
 
-    def __init__(self, keeps_every_write: bool = False) -> None:
+    def __init__(self) -> None:
         self.saves = LiveSaves()
         self.serial = 0
         self.batch_start = 0  # the last serial number before the current batch
@@ -52,7 +53,9 @@ class Ledger:
         self.quiet_since = 0  # where the running module call began, if its operations get no records
         self.serial_at_open = self.node_at_open = self._nodes_to_ask = 0
         self.has_met_older_graph = False  # a tensor has turned up whose history is from before tracking began
-        self._keeps_every_write = keeps_every_write
+        self.culprits: set[object] = set()  # the `line_key` of each write that has been repaired
+        self.node_after_backward = 0  # the number of the first node since the latest backward pass
+        self._moments: deque[tuple[int, int]] = deque(maxlen=_MOST_MOMENTS)  # a node's number, and a serial number
         self._optimizer_steps: dict[int, tuple[weakref.ref[Optimizer], int, dict[object, _Step]]] = {}
         # Keyed by the id of torch's storage. An entry outlives that storage until its id is reused or it is pruned.
         self._storages: dict[int, Storage] = {}
@@ -67,6 +70,17 @@ class Ledger:
     def next_serial(self) -> int:
         self.serial = serial = self.serial + 1
         return serial
+
+    def mark_moment(self) -> None:
+        """Call it after anything that a save of which there is no record must be told to be newer than."""
+        self._moments.append((next_node_number(), self.serial + 1))
+
+    def serial_of(self, node: int) -> int:
+        """A serial number from no later than when this node was made."""
+        return next((serial for first_node, serial in reversed(self._moments) if first_node <= node), 0)
+
+    def has_new_nodes(self) -> bool:
+        return next_node_number() > self.node_after_backward
 
     def has_live_saves(self) -> bool:
         return self.saves.drop_dead_tail()
@@ -89,6 +103,7 @@ class Ledger:
                 storage.owner = Owner.BATCH
             elif operation is not None:
                 storage.born = operation.serial
+                storage.maker = operation.place
             elif is_parameter(tensor):
                 storage.owner = Owner.PARAMETER
             elif self.quiet_since and not tensor.requires_grad:
@@ -134,43 +149,34 @@ class Ledger:
         if operation.in_backward:
             save.in_backward = True
         operation.saves.append(save)
+        self.note_save(save)
+        return save
+
+    def note_save(self, save: Save) -> None:
+        storage = save.storage
         reference = weakref.ref(save)
         if storage.saves is None:
             storage.saves = LiveSaves((reference,))
         else:
             storage.saves.add(reference)
         self.saves.add(reference)
-        return save
 
     def add_write(self, operation: Operation, tensor: Tensor, storage: Storage, counted: bool) -> Write:
         write = describe_write(operation.place, operation.op, operation.kwargs, tensor)
         write.serial, write.version, write.counted = self.serial, version_of(tensor), counted
         storage.last_write = write
-        is_saved = bool(storage.saves)
-        if not (is_saved or self._keeps_every_write):
-            storage.saves = storage.writes = None
-            return write
         if storage.writes is None:
             storage.writes = {}
         if (earlier := storage.writes.get(write.place.key)) is not None:
             write.weights |= earlier.weights  # an optimizer's loop goes through the weights on one line
         storage.writes[write.place.key] = write
-        if is_saved:
+        if storage.saves:
             write.to_leaf = write.to_leaf or self._holds_bare_weights(storage)
             for save in storage.live_saves():
                 if save.first_write is not None:
                     break
                 if (write.serial, write.version) > (save.serial, save.version):
                     save.first_write = write
-        return write
-
-    def add_unsaved_write(self, place: Place, op: Op, kwargs: dict[str, Any], tensor: Tensor) -> Write:
-        """The watch's record of a counted write to a storage with no recorded saves."""
-        storage, write = self.storage_of(tensor), describe_write(place, op, kwargs, tensor)
-        write.serial, write.version, storage.last_write = place.serial, version_of(tensor), write
-        if storage.writes is None:
-            storage.writes = {}
-        storage.writes[place.call_site.key] = write
         return write
 
     def add_data_alias(self, storage: Storage, alias: Tensor) -> None:
@@ -183,6 +189,7 @@ class Ledger:
             self._optimizer_steps = {key: each for key, each in self._optimizer_steps.items() if each[0]() is not None}
             known = weakref.ref(optimizer), serial, {}
         self._optimizer_steps[id(optimizer)] = known[0], serial, known[2]
+        self.mark_moment()
         if site is not None:
             versions = list(map(version_of, weights_of(optimizer)))
             known[2][site.key] = _Step(Place(site, serial, next_node_number()), versions)
@@ -198,7 +205,7 @@ class Ledger:
             weights = [] if (optimizer := reference()) is None else weights_of(optimizer)
             for place, versions in steps.values():
                 for weight, version in zip(weights, versions, strict=False):
-                    write = Write(place, place.serial, version, to_leaf=True, on_cpu=weight.is_cpu)
+                    write = Write(place, place.serial, version, to_leaf=True)
                     write.weights = weights_among(weight)
                     found.setdefault(self.storage_of(weight), []).append(write)
         return {storage: sorted(writes, key=lambda write: write.serial) for storage, writes in found.items()}
@@ -232,7 +239,7 @@ def weights_among(target: Tensor) -> frozenset[int]:
 
 
 def describe_write(place: Place, op: Op, kwargs: dict[str, Any], tensor: Tensor) -> Write:
-    base, write = base_of(tensor), Write(place, shape_only=op.shape_only, on_cpu=tensor.is_cpu)
+    base, write = base_of(tensor), Write(place, shape_only=op.shape_only)
     write.by_module_flag = place.call_site.call.flagged_input == id(tensor)
     if kwargs:
         write.by_argument, write.by_out = bool(kwargs.get("inplace")), kwargs.get("out") is not None

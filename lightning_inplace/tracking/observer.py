@@ -1,4 +1,4 @@
-"""The two ways to follow the recorder: an observer only reads, and an intervention changes the run."""
+"""The ways to follow the recorder: observers and listeners only read, and an intervention changes the run."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -12,6 +12,7 @@ from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call
+from lightning_inplace.tracking.reach import BackwardPass, FailedPass
 from lightning_inplace.tracking.records import Fault, Save, Storage, Write
 
 Event = tuple[Callable[..., None], ...]
@@ -142,18 +143,17 @@ class Intervention:
     An intervention fails closed: if one of its methods raises, the run meets the error that it would have met anyway.
     """
 
-    # Whether the two `check_` methods need to be called at present.
-    is_checking_operations = False
+    # Whether `before_operation` and `check_operation` need to be called at present, for every operation.
+    is_following = False
+
+    def before_operation(self, tensors: list[Tensor]) -> None:
+        """An operation is about to run on these tensors, outside every backward pass."""
 
     def before_write(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
         """The operation may write to this tensor."""
 
     def after_save(self, operation: Operation, save: Save) -> None:
         """The operation has saved a tensor, and may yet write to it."""
-
-    def stand_in(self, save: Save, tensor: Tensor) -> Tensor:
-        """Checkpointing has just recomputed this tensor. Returns what it is to keep."""
-        return tensor
 
     def after_write(self, operation: Operation) -> list[Save]:
         """The operation has ended. Returns the watched saves that must now come under our hooks."""
@@ -175,8 +175,22 @@ class Intervention:
         """The same for an operation that is about to run inside a backward pass. It may change the arguments."""
         return None
 
-    def before_backward(self) -> None:
+
+class Listener:
+    """Hears of the moments that shape a run, on the thread that started tracking. Unlike an observer, it may raise."""
+
+    def model_called(self, call: Call, arguments: object) -> None:
+        """A module is about to run with grad enabled, outside every other module and every backward pass."""
+
+    def backward_started(self) -> None:
         """An outermost backward pass begins."""
 
-    def after_backward(self) -> None:
-        """That pass has ended."""
+    def backward_ended(self, backward: BackwardPass, completed: bool) -> None:
+        """That pass has run to its end, or has raised."""
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        """An optimizer has taken a step."""
+
+
+# Makes the error to raise, given the faults, PyTorch's message, and the backward pass if one has failed.
+Explain = Callable[[list[Fault], str, FailedPass | None], Exception]

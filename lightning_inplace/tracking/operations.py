@@ -52,6 +52,7 @@ class Op:
     may_write: bool = False  # to any argument
     opaque: bool = False  # runs code that is not seen, and that may save even under no_grad
     is_native: bool = False  # it is written in C++, so whether it writes does not depend on the data
+    is_method: bool = False
     written: tuple[Argument, ...] = ()  # the arguments that it declares it writes to
 
     def __post_init__(self) -> None:
@@ -73,6 +74,7 @@ def has_writing_keyword(kwargs: dict[str, Any]) -> bool:
 
 
 METADATA = Op("metadata")  # it neither computes nor warns
+VIEW_ATTRIBUTE = Op("view attribute")  # such as `.T`
 READ_GRAD = Op("grad")
 BACKWARD = Op("backward", opaque=True)
 CHECKPOINT = Op("checkpoint", opaque=True)
@@ -85,7 +87,9 @@ _ATTRIBUTES = {
     ("__get__", "__cuda_array_interface__"): Op("__cuda_array_interface__", exports=True),
     ("__set__", "requires_grad"): Op("requires_grad_"),
     ("__set__", "data"): Op("data=", writes=True),
-} | {("__get__", name): METADATA for name in _METADATA_ATTRIBUTES}
+    **{("__get__", name): METADATA for name in _METADATA_ATTRIBUTES},
+    **{("__get__", name): VIEW_ATTRIBUTE for name in ("T", "mT", "H", "mH")},
+}
 
 
 @lru_cache(maxsize=4096)
@@ -102,9 +106,14 @@ def describe(function: Callable[..., Any]) -> Op | None:
     if name in ORIGINS:
         return Op(name, is_native=type(function) in NATIVE_TYPES)
     writes = bool(_AUGMENTED.fullmatch(name)) or (name.endswith("_") and not name.endswith("__"))
-    is_native = type(function) in NATIVE_TYPES
     return Op(
-        name, writes, name in _SHAPE_ONLY, name in _EXPORTS, is_native=is_native, written=written_arguments(function)
+        name,
+        writes,
+        shape_only=name in _SHAPE_ONLY,
+        exports=name in _EXPORTS,
+        is_native=type(function) in NATIVE_TYPES,
+        is_method=hasattr(function, "__objclass__") or name.startswith("__"),
+        written=written_arguments(function),
     )
 
 
@@ -120,6 +129,7 @@ class Operation:
     statistics: Sequence[Tensor] = ()
     versions: list[int] | None = None  # those of `tensors` before the call, unless it is known not to write
     backed_up: tuple[Save, ...] = ()  # the saves that were copied in case this call writes to them
+    logged: tuple[tuple[Any, Tensor], ...] = ()  # its entries in the undo log, each with its target
     obstacle = ""  # why it was not run again after PyTorch refused it
 
     def __init__(

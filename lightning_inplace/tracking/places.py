@@ -25,19 +25,18 @@ _SHARDING = f"{os.sep}fsdp{os.sep}"
 
 @dataclass(eq=False)
 class ModuleInfo:
-    """A module's name in the model, its class, and whether a call of it has been tracked in full."""
+    """A module's name in the model, and its class."""
 
     name: str
     cls: type | None = None
-    was_tracked: bool = False
 
 
 class Call:
     """One way in which a module is called, or the code around all such calls, or one way to call backward.
 
     `instructions` is the stack from its parent down to itself, so each operation inside walks only a frame or two.
-    `path` names the modules that are running, outermost first. `scope` is the unit in which interception is switched
-    on and off.
+    `path` names the modules that are running, outermost first. `scope` is the innermost's name, or says that there
+    is none.
     """
 
     __slots__ = ("entry", "flagged_input", "instructions", "module", "parent", "path", "returns_one_tensor", "scope")
@@ -63,7 +62,9 @@ class Call:
 class CallSite:
     """One way in which an operation is reached. A loop meets the same ones in every step, so they are made once."""
 
-    is_new = True  # the watch has not met it yet
+    is_known = True
+    has_called_unnamed_module = False
+    has_written_unannounced = False  # its writes show only in the versions afterwards
     may_write_unannounced = True  # until one of torch's native functions has run here, and has written nothing
 
     def __init__(self, call: Call, instructions: list[Instruction], op: str, stand_in: StandIn = call_directly) -> None:
@@ -71,6 +72,13 @@ class CallSite:
         self.instructions = instructions
         self.op = op
         self.stand_in = stand_in
+
+    @classmethod
+    def unknown(cls, op: str) -> "CallSite":
+        """For an operation of which only the node has been seen."""
+        site = cls(Call(None, ModuleInfo(""), (), LOOP_SCOPE, []), [(cls.unknown.__code__, 0)], op)
+        site.is_known = False
+        return site
 
     def stack(self) -> Iterator[Instruction]:
         """Innermost first."""
@@ -99,7 +107,7 @@ class CallSite:
 
     @cached_property
     def compiled(self) -> bool:
-        """True if this would run as compiled code. Only a replay, which runs it eagerly, sees such places."""
+        """True if this would run as compiled code. Only a retry, which runs it eagerly, sees such places."""
         return any(is_compiled_entry(code) for code, _ in self.stack())
 
     @cached_property
@@ -164,6 +172,11 @@ class Place:
     @property
     def key(self) -> tuple[object, ...]:
         return self.call_site.key
+
+    @property
+    def line_key(self) -> tuple[object, ...]:
+        """Like `key`, without the operation's name, which differs between the levels of interception."""
+        return self.call_site.key[:3]
 
     @property
     def line(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.autograd.function import BackwardCFunction
 
-from lightning_inplace._torch.graph import StaleSlot, has_freed_saves, node_number, stale_slots_of
+from lightning_inplace._torch.graph import SaveSlot, has_freed_saves, node_number, stale_slots_of
 from lightning_inplace._torch.tensors import base_of, has_history, shape_of, version_of
 from lightning_inplace.tracking.faults import overwritten_fault
 from lightning_inplace.tracking.journal import FreeingPass
@@ -23,7 +23,7 @@ class StaleSave(NamedTuple):
     """A stale save in the graph. It holds a node and a tensor, so it must not outlive one diagnosis."""
 
     node: Any
-    slot: StaleSlot
+    slot: SaveSlot
     has_failed: bool  # it is the one that PyTorch's error is about
 
 
@@ -47,7 +47,7 @@ def faults_of(
         if place is None:
             unplaced.append(each)
             continue
-        save = _save_of(each.slot, place, ledger.storage_of(each.slot.tensor))
+        save = save_of(each.slot, place, ledger.storage_of(each.slot.tensor))
         writes = writes_since(each.slot, save.storage, steps, place.serial)
         save.first_write = next(iter(writes), None)
         is_certain = each.has_failed or not isinstance(each.node, BackwardCFunction)
@@ -57,7 +57,7 @@ def faults_of(
     return faults, unplaced
 
 
-def writes_since(slot: StaleSlot, storage: Storage, steps: dict[Storage, list[Write]], serial: int = 0) -> list[Write]:
+def writes_since(slot: SaveSlot, storage: Storage, steps: dict[Storage, list[Write]], serial: int = 0) -> list[Write]:
     """The latest write from each site that has moved this save's version, oldest first."""
     own_steps = [write for write in steps.get(storage, ()) if id(base_of(slot.tensor)) in write.weights]
     by_version = {write.version: write for write in reversed(own_steps or steps.get(storage, []))}
@@ -117,7 +117,7 @@ def _calls_around(place: Place) -> Iterator[Call]:
         call = call.parent
 
 
-def _save_of(slot: StaleSlot, place: Place, storage: Storage) -> Save:
+def save_of(slot: SaveSlot, place: Place, storage: Storage) -> Save:
     save = Save(storage, place, slot.saved_version, place.serial, slot=0)
     save.tensor, save.shape, save.dtype = slot.tensor, shape_of(slot.tensor), slot.tensor.dtype
     save.had_history = has_history(slot.tensor)

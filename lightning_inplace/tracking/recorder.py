@@ -3,41 +3,46 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import Enum, auto
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_inplace._torch.graph import node_number
 from lightning_inplace._torch.hook_stack import hooks_are_allowed, pop_hooks, push_hooks, top_hooks
 from lightning_inplace._torch.state import in_func_transform, next_node_number, without_function_modes
-from lightning_inplace._torch.tensors import PLAIN_TYPES, base_of, is_dense, node_of, tensors_in, version_of
+from lightning_inplace._torch.tensors import (
+    PLAIN_TYPES,
+    base_of,
+    has_history,
+    is_dense,
+    node_of,
+    storage_bytes,
+    tensors_in,
+    version_of,
+    viewed_bytes,
+)
 from lightning_inplace.errors import FREED_SENTENCE, STANDARD_SENTENCE, InplaceError, refusal_kind
-from lightning_inplace.gaps import Gaps
 from lightning_inplace.origins import is_ours, is_plumbing
+from lightning_inplace.tracking.adoption import Adopter
 from lightning_inplace.tracking.faults import faults_behind_error, refused_fault, take_checksums
-from lightning_inplace.tracking.ledger import Ledger, weights_among
-from lightning_inplace.tracking.observer import Intervention, Observers, Retry
+from lightning_inplace.tracking.ledger import weights_among
+from lightning_inplace.tracking.observer import Explain, Intervention, Retry
 from lightning_inplace.tracking.operations import (
     ADDRESSES,
     BACKWARD,
-    CHECKPOINT,
-    COMPILED_CALL,
     ORIGINS,
     SCRIPT_CALL,
     Op,
     Operation,
 )
 from lightning_inplace.tracking.places import CallSite
-from lightning_inplace.tracking.reach import FailedPass
-from lightning_inplace.tracking.records import Fault, Storage, Write
+from lightning_inplace.tracking.reach import BackwardPass, FailedPass
+from lightning_inplace.tracking.records import Fault, Level, Storage, Write
 from lightning_inplace.tracking.saving import PackHook, SaveHooks
+from lightning_inplace.tracking.state import Records
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
-from lightning_inplace.tracking.write_traits import traits_of
 
 _IN_TRANSFORM = "Code inside a torch.func transform ran untracked, so silent faults in it were not looked for."
 _IN_TORCHSCRIPT = "TorchScript code ran, and silent faults inside it were not looked for."
@@ -50,9 +55,6 @@ _UNREADABLE = "A write that moves no version hit a saved tensor whose values can
 # A subclass may save in any operation.
 _PLAIN_ARGUMENTS = (*PLAIN_TYPES, list, tuple)
 
-# Makes the error to raise, given the faults, PyTorch's message, and the backward pass if one has failed.
-Explain = Callable[[list[Fault], str, FailedPass | None], Exception]
-
 
 class _BeforeWrite(NamedTuple):
     """How things stood before a predicted write.
@@ -62,47 +64,36 @@ class _BeforeWrite(NamedTuple):
     """
 
     storage: Storage
+    had_history: bool
     saved_tensor: Tensor | None = None
     saved_version: int = 0
-
-
-class Level(Enum):
-    """How much a recorder takes on."""
-
-    FULL = auto()  # every save comes under our hooks, and the values of those at risk are noted
-    PATCHED = auto()  # every save comes under our hooks, so that a patch can stand in for it
-    LIGHT = auto()  # PyTorch keeps each save that the graph can show later
 
 
 class Recorder:
     """Runs operations, and writes the ledger. A failure in its own work is a gap, and the operation stands.
 
-    With no `explain`, only patched code is seen. Nothing can then be diagnosed, so errors pass as they are.
+    With no `intervention`, nothing is kept for a repair. With no `explain`, errors pass as they are.
     """
 
-    def __init__(
-        self,
-        level: Level,
-        ledger: Ledger,
-        hooks: SaveHooks,
-        observers: Observers,
-        intervention: Intervention,
-        gaps: Gaps,
-        explain: Explain | None,
-        check_silent: bool,
-    ) -> None:
-        self._ledger, self._hooks, self._intervention, self._gaps = ledger, hooks, intervention, gaps
-        self._observers, self._explain = observers, explain
-        self._is_full, self._is_light = level is Level.FULL, level is Level.LIGHT
-        self._check_silent = check_silent and self._is_full
-        self._pack, self._unpack = hooks.pack, hooks.unpack
+    def __init__(self, records: Records, intervention: Intervention | None, check_silent: bool) -> None:
+        self._records = records
+        self._ledger = records.ledger
+        self._observers = records.observers
+        self._gaps = records.gaps
+        self._check_silent = check_silent
+        self.intervention = intervention or Intervention()
+        self.hooks = SaveHooks(records, self.intervention, check_silent)
+        self.adopter = None if intervention is None else Adopter(records, self.hooks)
+        self.explain: Explain | None = None
+        self._pack = self.hooks.pack
+        self._unpack = self.hooks.unpack
 
     def run(
         self, state: ThreadState, op: Op, site: CallSite, function: Any, args: Args, kwargs: Kwargs, hooked: bool = True
     ) -> Any:
         """Unless `hooked`, saves stay with autograd, and a custom Function's are adopted afterwards."""
         began = perf_counter()
-        observers, ledger, intervention = self._observers, self._ledger, self._intervention
+        observers, ledger, intervention = self._observers, self._ledger, self.intervention
         if in_func_transform():  # torch.func forbids hooks, and PyTorch's own check stays on
             self._note_unseen(_IN_TRANSFORM)
             return site.stand_in(function, args, kwargs)
@@ -111,22 +102,24 @@ class Recorder:
             with without_function_modes():
                 if state.unadopted:
                     self._adopt_expected(state)
+                if intervention.is_following and not state.passes:
+                    intervention.before_operation(tensors_in((args, kwargs), depth=3))
                 operation = Operation(op, site, args, kwargs, ledger.next_serial(), bool(state.passes))
                 operation.storages = list(map(ledger.storage_of, operation.tensors))
                 if op is BACKWARD and len(state.passes) == 1:
                     ledger.backward_place = operation.place
                 if observers.starting:
                     observers.tell(observers.starting, operation)
-                if operation.targets or op.may_write or operation.statistics:
+                if operation.targets or op.may_write or operation.statistics or site.has_written_unannounced:
                     before = self._prepare_writes(operation)
                     retry = intervention.prepare_retry(operation) if len(operation.targets) == 1 else None
-                can_save = self._can_save(operation, hooked)
+                can_save = _can_save(operation)
         except Exception:
             self._gaps.internal_error("record an operation")
             operation = None
         if operation is None:
             return site.stand_in(function, args, kwargs)
-        if intervention.is_checking_operations and operation.in_backward:
+        if operation.in_backward and operation.tensors:
             with without_function_modes():
                 self._fail_if_unsafe(intervention.check_read_in_backward, operation)
             args, kwargs = operation.args, operation.kwargs
@@ -163,10 +156,18 @@ class Recorder:
         began = perf_counter()
         with without_function_modes():
             self._conclude(operation, result, before, can_save and hook is None)
-            if intervention.is_checking_operations and not operation.in_backward:
+            if operation.in_backward and operation.targets:
+                self.adopt_stale_saves(state.passes[-1])
+            if intervention.is_following and not operation.in_backward:
                 self._fail_if_unsafe(intervention.check_operation, operation, result)
         observers.overhead += perf_counter() - began
         return result
+
+    def adopt_stale_saves(self, backward: BackwardPass) -> None:
+        """Gives a backup to each unrecorded save that this pass would find overwritten, if the undo log has one."""
+        if self.adopter is not None and self._records.undo_log.may_be_needed:
+            with without_function_modes(), self._gaps.guarding("back up a saved tensor"):
+                self.adopter.adopt_stale_saves(backward)
 
     def expect(self, state: ThreadState, node: Any, op: Op, site: CallSite) -> None:
         """For a custom Function whose call was not intercepted. Its saves are adopted before the next operation."""
@@ -175,35 +176,8 @@ class Recorder:
             operation.place.first_node, operation.place.end_node = node_number(node), node_number(node) + 1
             state.unadopted.append((weakref.ref(node), operation))
 
-    @contextmanager
-    def holding_compiled_saves(self, state: ThreadState, site: CallSite) -> Iterator[None]:
-        """Records the saves of compiled code, and nothing else about it."""
-        if top_hooks() is not None:
-            yield
-            return
-        operation = Operation(COMPILED_CALL, site, (), {}, self._ledger.next_serial(), bool(state.passes))
-        hook = PackHook(self._pack, operation, None)
-        try:
-            with saved_tensors_hooks(torch.compiler.disable(hook.__call__), self._unpack):
-                yield
-        finally:
-            hook.operation = None
-
-    def _can_save(self, operation: Operation, hooked: bool) -> bool:
-        """Whether the operation may save a tensor that we must record as it does so."""
-        op = operation.op
-        if not (op.may_save or (operation.args and type(operation.args[0]) not in _PLAIN_ARGUMENTS)):
-            return False
-        if not (is_grad_enabled() or op.opaque):
-            return False
-        if self._is_light and not (hooked if op is BACKWARD else _is_beyond_the_graph(operation)):
-            return False
-        if self._is_light and (top := top_hooks()) is not None and type(top[0]) is not PackHook:
-            return False  # PyTorch checks nothing under the user's hooks, so there will be no error to explain
-        return hooks_are_allowed()
-
     def _note_unseen(self, sentence: str) -> None:
-        if self._check_silent:
+        if self._check_silent and self._records.level is Level.TRACKED:
             self._gaps.add(sentence)
 
     def _call_or_retry(self, operation: Operation, function: Callable[..., Any], retry: Retry) -> Any:
@@ -226,14 +200,14 @@ class Recorder:
             self._gaps.internal_error("check that a repair is safe")
             raise InplaceError("lightning-inplace could not check that its repair of this step is safe") from error
         if fault is not None:
-            if self._explain is not None:
-                raise self._explain([fault], fault.refusal, None)
-            raise RuntimeError(f"{fault.refusal}\n\nlightning-inplace: not repaired: {fault.obstacle}.")
+            assert self.explain is not None
+            raise self.explain([fault], fault.refusal, None)
 
     def explained(self, state: ThreadState, operation: Operation, error: RuntimeError) -> Exception | None:
         """The error to raise in place of one that an operation or a backward pass raised."""
         message = str(error)
-        if self._explain is not None and not isinstance(error, InplaceError):
+        # The trap alone does not know which line saved.
+        if self.explain is not None and self._records.level > Level.TRAPPED and not isinstance(error, InplaceError):
             with without_function_modes(), self._gaps.guarding("diagnose the error"):
                 if STANDARD_SENTENCE in message:
                     faults = faults_behind_error(self._ledger, state.passes, operation)
@@ -244,24 +218,32 @@ class Recorder:
                 else:
                     return None
                 failed = FailedPass(state.passes[-1], operation.place) if operation.op is BACKWARD else None
-                return self._explain(faults, message, failed)
+                return self.explain(faults, message, failed)
         return None
 
     def _prepare_writes(self, operation: Operation) -> dict[int, _BeforeWrite]:
         ledger, observers, before = self._ledger, self._observers, {}
+        if self.adopter is not None:
+            op = operation.op
+            may_write_any = op.may_write and not op.opaque and self._records.level < Level.RECORDED
+            with self._gaps.guarding("back up a saved tensor"):
+                for tensor in operation.tensors if may_write_any else operation.targets:
+                    self.adopter.before_write(operation, tensor, ledger.storage_of(tensor))
         for tensor in (*operation.targets, *operation.statistics):
             storage = ledger.storage_of(tensor)
-            before[id(tensor)] = _BeforeWrite(storage)
+            had_history = has_history(base_of(tensor))
+            before[id(tensor)] = _BeforeWrite(storage, had_history)
             observers.tell(observers.writing, operation, tensor, storage)
             newest = None if storage.saves is None else next(storage.live_saves(), None)
             if newest is not None and not operation.place.in_sharding:
-                if self._is_full:
+                if self._records.level >= Level.RECORDED or operation.in_backward:
                     take_checksums(storage, self._check_silent)
                 if (held := newest.held()) is not None and ledger.find(held) is storage:
-                    before[id(tensor)] = _BeforeWrite(storage, held, version_of(held))
+                    before[id(tensor)] = _BeforeWrite(storage, had_history, held, version_of(held))
         try:
-            for tensor in operation.tensors if operation.op.may_write else operation.targets:
-                self._intervention.before_write(operation, tensor, ledger.storage_of(tensor))
+            may_write = operation.op.may_write or operation.place.call_site.has_written_unannounced
+            for tensor in operation.tensors if may_write else operation.targets:
+                self.intervention.before_write(operation, tensor, ledger.storage_of(tensor))
         except Exception:
             self._gaps.internal_error("back up a saved tensor")
         return before
@@ -274,7 +256,7 @@ class Recorder:
                 nodes = map(node_of, tensors_in(result, depth=1))
                 node = next((node for node in nodes if isinstance(node, BackwardCFunction)), None)
                 if node is not None and node_number(node) >= operation.place.first_node:
-                    self._hooks.adopt(operation, node)
+                    self.hooks.adopt(operation, node)
             self._ledger.add_outputs(operation, result)
             operation.place.end_node = next_node_number()
             if (before and (operation.targets or operation.statistics)) or operation.has_written():
@@ -284,9 +266,11 @@ class Recorder:
                     operation.place.call_site.may_write_unannounced = False
                 if operation.op.marks_storage and operation.tensors:
                     self._mark_storage(operation, result)
+            for entry, target in operation.logged:
+                entry.new_version = version_of(target)
             if operation.backed_up:
-                for save in self._intervention.after_write(operation):
-                    self._hooks.take_over(save)
+                for save in self.intervention.after_write(operation):
+                    self.hooks.take_over(save)
         except Exception:
             self._gaps.internal_error("record an operation")
         if self._observers.finished:
@@ -299,7 +283,7 @@ class Recorder:
             if node is not None and node.to_save is not None:  # its `forward` is still running
                 state.unadopted.append((reference, operation))
             elif node is not None:
-                self._hooks.adopt(operation, node)
+                self.hooks.adopt(operation, node)
 
     def _record_writes(self, operation: Operation, predicted: dict[int, _BeforeWrite]) -> None:
         changes = zip(operation.tensors, operation.versions or (), operation.read_versions(), strict=True)
@@ -311,7 +295,7 @@ class Recorder:
             writes_anyway = is_predicted and (operation.op.writes or operation.op.written or operation.statistics)
             if tensor.is_inference() or (old == new and not writes_anyway):
                 continue
-            before = predicted.get(id(tensor)) or _BeforeWrite(self._ledger.storage_of(tensor))
+            before = predicted.get(id(tensor)) or _BeforeWrite(self._ledger.storage_of(tensor), has_history(tensor))
             storage = before.storage
             was_seen_inside = storage.last_write is not None and storage.last_write.serial > operation.serial
             if was_seen_inside:
@@ -328,10 +312,12 @@ class Recorder:
                 written[storage].weights |= weights_among(tensor)
                 continue
             write = written[storage] = self._ledger.add_write(operation, tensor, storage, counted)
-            if self._is_light:
-                write.traits = traits_of(tensor, (*operation.tensors, *operation.args))
-                if operation.op.name == "data=":  # the new storage's writes were counted on another tensor's version
-                    self._ledger.storage_of(tensor).writes = None
+            write.to_activation = before.had_history
+            write.to_part = not before.had_history and viewed_bytes(tensor) < storage_bytes(tensor)
+            write.level = _least_level(operation, write, tensor, is_predicted)
+            operation.place.call_site.has_written_unannounced |= not (predicted or operation.op.may_write)
+            if operation.op.name == "data=":  # the new storage's writes were counted on another tensor's version
+                self._ledger.storage_of(tensor).writes = None
             if not counted and before.saved_tensor is not None and not is_dense(before.saved_tensor):
                 self._note_unseen(_UNREADABLE)
             if not operation.statistics:
@@ -348,7 +334,7 @@ class Recorder:
             self._observers.tell(self._observers.writing, operation, operation.tensors[0], storage)
             if operation.op.name in ADDRESSES and storage.saves:
                 self._note_unseen(_BARE_ADDRESS)
-            if self._check_silent:
+            if self._check_silent and self._records.level >= Level.RECORDED:
                 storage.exposure = operation.place
                 take_checksums(storage, check_silent=True)
 
@@ -359,19 +345,21 @@ def _is_called_by_a_framework(site: CallSite) -> bool:
     return is_plumbing(next(callers).co_filename)
 
 
-def hides_saves(op: Op, target: Tensor) -> bool:
-    """A write to a view puts its node inside another, which does not show what it has saved."""
-    return op.name == "__setitem__" or base_of(target) is not target
+def _can_save(operation: Operation) -> bool:
+    op = operation.op
+    if not (op.may_save or (operation.args and type(operation.args[0]) not in _PLAIN_ARGUMENTS)):
+        return False
+    return (is_grad_enabled() or op.opaque) and hooks_are_allowed()
 
 
-def _is_beyond_the_graph(operation: Operation) -> bool:
-    """The engine's threads number their nodes apart, so one that was made in backward cannot be traced to its line.
-
-    A checkpoint keeps its inputs outside the graph.
-    """
-    if operation.in_backward or operation.op is CHECKPOINT:
-        return True
-    return any(hides_saves(operation.op, target) for target in operation.targets)
+def _least_level(operation: Operation, write: Write, target: Tensor, is_predicted: bool) -> Level:
+    """The least interception that would see this write in time for a backup."""
+    if operation.in_backward or not (is_predicted and type(target) is Tensor and is_dense(target)):
+        return Level.RECORDED
+    if not write.to_activation and has_history(target):  # a save of it could no longer be given hooks
+        return Level.RECORDED
+    is_wrapped = (operation.op.is_method and not write.by_out) or write.by_argument
+    return Level.TRAPPED if is_wrapped and is_grad_enabled() else Level.WATCHED
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import Any
 
 from torch import Tensor, dtype
@@ -12,7 +12,20 @@ from torch import Tensor, dtype
 from lightning_inplace._torch.devices import StreamOrdered
 from lightning_inplace._torch.tensors import Geometry, version_of, view_on
 from lightning_inplace.tracking.places import Place
-from lightning_inplace.tracking.write_traits import WriteTraits
+
+
+class Level(IntEnum):
+    """How much of a step is intercepted. Each level sees all that the one before it does."""
+
+    OFF = 0
+    TRAPPED = 1  # the writes that are spelt as in-place methods
+    WATCHED = 2  # every write, and which line made which node
+    RECORDED = 3  # every save
+    TRACKED = 4  # the evidence for an edit, the audit and the measurements too
+
+    @property
+    def sees_every_operation(self) -> bool:
+        return self >= Level.RECORDED
 
 
 class Owner(Enum):
@@ -56,14 +69,15 @@ class Storage(weakref.ref[Any]):
     """A weak reference to one of torch's storages, with its history."""
 
     __slots__ = (
-        "born", "data_aliases", "exposure", "is_output", "labels", "last_write", "origin", "overwrite", "owner",
-        "saves", "writes",
+        "born", "data_aliases", "exposure", "is_output", "labels", "last_write", "maker", "origin", "overwrite",
+        "owner", "saves", "writes",
     )  # fmt: skip
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
     def __init__(self, untyped: object) -> None:
         self.born = 0  # the serial number of the operation that made it, or 0 if that was not seen
+        self.maker: Place | None = None
         self.is_output = False
         self.owner = _OF_THE_STEP
         self.labels: dict[str, int] | None = None  # the parameters and buffers on it, with their ids
@@ -137,6 +151,7 @@ class Save:
     is_recomputed = False  # checkpointing drops it, and runs the operation again in backward
     is_read_again = False  # that second run read the original, so a copy of the save would not help
     had_history = False  # `tensor` had a node when it was saved
+    has_other_history = False  # it was adopted after the write, so autograd takes it to come from that write
     in_backward = False
     obstacle = ""  # why its backup may not be used
     base = 0  # the id of the tensor, or of the one that it is a view of
@@ -202,9 +217,10 @@ class Write:
     by_out: bool = False
     is_declared: bool = False  # by a collective, or by an operator's schema
     to_leaf: bool = False
-    on_cpu: bool = True
+    to_activation: bool = False  # its target was part of a graph before the write
+    to_part: bool = False  # its target is smaller than the storage
     weights: frozenset[int] = frozenset()  # the ids of the parameters that it wrote to, if any
-    traits: WriteTraits | None = None  # only the watch notes them here
+    level: Level = Level.TRAPPED  # the least that would see it in time for a backup
 
 
 @dataclass(eq=False)
@@ -234,6 +250,11 @@ class Fault:
     needed_by: str = ""
     refusal: str = ""  # PyTorch's message
     obstacle: str = ""  # why its repair was given up
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for the faults between the same lines."""
+        return self.nearest.key, *(write.place.key for write in self.writes)
 
 
 @dataclass

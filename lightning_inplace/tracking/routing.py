@@ -17,16 +17,28 @@ from torch.optim import Optimizer
 
 from lightning_inplace._torch import replacements as targets
 from lightning_inplace._torch.allocators import give_way
-from lightning_inplace._torch.hook_stack import has_unknown_hooks
+from lightning_inplace._torch.holders import can_find_saves_later
+from lightning_inplace._torch.hook_stack import has_unknown_hooks, is_checkpoints, top_hooks
 from lightning_inplace._torch.replacements import AnyFunction, Handler, Replacements, is_compiled_entry
-from lightning_inplace._torch.state import CAN_RUN_EAGERLY, MODES_SEE_INDEXING, handed_value, is_tracing
+from lightning_inplace._torch.state import (
+    CAN_RUN_EAGERLY,
+    MODES_SEE_INDEXING,
+    handed_value,
+    has_torch_function,
+    is_tracing,
+    next_node_number,
+    torch_function_is_on,
+)
 from lightning_inplace._torch.tensors import PLAIN_TYPES
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.interception import Interception
 from lightning_inplace.tracking.operations import BUFFER_BROADCAST, CHECKPOINT, COMPILED_CALL, SCRIPT_CALL, Op
+from lightning_inplace.tracking.places import CallSite
 from lightning_inplace.tracking.recorder import drop_own_hooks, own_hooks_lifted
-from lightning_inplace.tracking.records import Save
+from lightning_inplace.tracking.records import Level, Save
+from lightning_inplace.tracking.state import Records
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
+from lightning_inplace.tracking.write_trap import WriteTrap, is_for_our_mode_alone
 
 StepListener = Callable[[Optimizer], None]
 
@@ -54,29 +66,69 @@ _thread = _Thread()
 _started: list[Interception] = []  # on all threads
 
 
-def replace_attributes(owner: object, gaps: Gaps) -> None:
-    """They stay replaced between steps, because each change to a class of torch's empties Python's caches for it."""
-    _note_missing(_ATTRIBUTES, gaps)
-    _note_missing(_NEVER_LIFTED, gaps)
-    _NEVER_LIFTED.acquire(owner)
-    _ATTRIBUTES.acquire(owner)
-
-
-def restore_attributes(owner: object) -> None:
-    _ATTRIBUTES.release(owner)
-    _NEVER_LIFTED.release(owner)
-
-
 def start(interception: Interception) -> None:
-    """The attributes must have been replaced."""
+    """Call `set_level` first."""
     if _thread.interceptions:
         _thread.interceptions[-1].activate(False)
-        _thread.interceptions[-1].gaps.add(_NESTED)
+        _thread.interceptions[-1].records.gaps.add(_NESTED)
     if has_unknown_hooks():
-        interception.gaps.add(_UNKNOWN_HOOKS)
+        interception.records.gaps.add(_UNKNOWN_HOOKS)
     _thread.interceptions.append(interception)
     _started.append(interception)
     interception.activate(True)
+
+
+def set_level(interception: Interception, level: Level) -> None:
+    """Intercepts at least this much from now on.
+
+    The attributes stay replaced between steps, since each change to a class of torch's empties Python's caches.
+    """
+    records = interception.records
+    level = max(level, records.least_level)
+    if level < Level.RECORDED and interception.recorder.adopter and (top_hooks() or not can_find_saves_later()):
+        level = Level.RECORDED
+    elif level is Level.TRAPPED and _TRAP.is_retired:
+        level = Level.WATCHED
+    if level is not records.replaced_for:
+        records.replaced_for = level
+        _replace_attributes(records, level, records.gaps)
+    if Level.WATCHED <= level < Level.TRACKED:
+        records.journal.open()
+    interception.set_level(level)
+
+
+def restore_attributes(records: Records) -> None:
+    records.replaced_for = Level.OFF
+    _TRAP.release(records)
+    for replacements in (_FOR_THE_MODE, _ATTRIBUTES, _NEVER_LIFTED):
+        replacements.release(records)
+
+
+def _replace_attributes(owner: object, level: Level, gaps: Gaps) -> None:
+    for replacements in (_NEVER_LIFTED, _ATTRIBUTES, _FOR_THE_MODE):
+        _note_missing(replacements, gaps)
+    _NEVER_LIFTED.acquire(owner)
+    _ATTRIBUTES.acquire(owner)
+    if level is Level.TRAPPED:
+        _FOR_THE_MODE.release(owner)
+        _TRAP.acquire(owner)
+    else:
+        _TRAP.release(owner)
+        _FOR_THE_MODE.acquire(owner)
+
+
+def require(level: Level) -> None:
+    """This thread's interception is to see at least this much, for the rest of its run."""
+    if _thread.interceptions:
+        interception = _thread.interceptions[-1]
+        interception.records.need(level)
+        if interception.records.level < level and not interception.state.passes:
+            set_level(interception, level)
+
+
+def _retire_trap() -> None:
+    _TRAP.retire()
+    require(Level.WATCHED)
 
 
 def stop(interception: Interception) -> None:
@@ -142,20 +194,38 @@ def _routed(method: Callable[..., Any], op: Op | None = None) -> Handler:
 
 def _note_other_thread(module: torch.nn.Module | None) -> None:
     """With no module, it was a backward pass."""
-    for interception in list(_started):
-        if interception.coverage.scopes is None and (module is None or interception.names.knows(module)):
-            interception.gaps.add(_OTHER_THREAD)
+    for records in [interception.records for interception in _started]:
+        if records.level is Level.TRACKED and (module is None or records.names.knows(module)):
+            records.gaps.add(_OTHER_THREAD)
+
+
+def _trapped(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    if has_torch_function((*args, *kwargs.values()) if kwargs else args):
+        if not is_for_our_mode_alone(args, kwargs):
+            _retire_trap()
+        return original(*args, **kwargs)
+    current = _current()
+    if current is None or not (args and current[0].is_trapping and current[0].is_active and torch_function_is_on()):
+        return original(*args, **kwargs)
+    interception, state = current
+    result = interception.run_trapped(state, original, args, kwargs, sys._getframe(2))
+    if interception.recorder.intervention.is_following:
+        require(Level.WATCHED)
+    return result
 
 
 @contextmanager
 def _lifted() -> Iterator[None]:
     """Leaves torch as it is without us, apart from the switch that tells us when compiled code ends."""
+    _retire_trap()
     current, token = _current(), object()
     was_on = current is not None and current[0].place_mode(False)
     try:
         _ATTRIBUTES.lift(token)
+        _FOR_THE_MODE.lift(token)
         yield
     finally:
+        _FOR_THE_MODE.lower(token)
         _ATTRIBUTES.lower(token)
         if current is not None:
             current[0].place_mode(was_on)
@@ -166,6 +236,40 @@ def _call_lifted(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         return original(*args, **kwargs)
 
 
+def _call_without_trap(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    _retire_trap()
+    return original(*args, **kwargs)
+
+
+def _enter_save_hooks(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    _expect_unchecked_reads(is_checkpoints((args[0].pack_hook, args[0].unpack_hook)))
+    return original(*args, **kwargs)
+
+
+def _apply_function(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
+    if args[0] in targets.CHECKPOINT_FUNCTIONS:
+        _expect_unchecked_reads(is_checkpoint=True)
+    current = _current()
+    if current is None or not current[0].is_active:
+        return original(*args, **kwargs)
+    method = current[0].call_without_mode if is_tracing() else current[0].apply_function
+    return method(current[1], original, args, kwargs)
+
+
+def _expect_unchecked_reads(is_checkpoint: bool) -> None:
+    """PyTorch does not check these saves, so a repair beside them is exact only if we record them.
+
+    What a checkpoint computes again is checked as it is read, until a line is known to be at fault.
+    """
+    _require_for_repair(Level.WATCHED if is_checkpoint else Level.RECORDED)
+
+
+def _require_for_repair(level: Level) -> None:
+    """This much until a line is known to be at fault, and every save from then on."""
+    if _thread.interceptions and (interception := _thread.interceptions[-1]).recorder.adopter is not None:
+        require(Level.RECORDED if interception.records.ledger.culprits else level)
+
+
 def _script(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
     with _lifted():
         return original(*args, **targets.script_keywords(kwargs, added_frames=2))  # this one, and its wrapper
@@ -174,9 +278,13 @@ def _script(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
 def _run_backward(
     interception: Interception, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs
 ) -> Any:
-    # Compiled code has a compiled backward too, which is best kept from the mode. But a patch must not lapse in code
+    # Compiled code has a compiled backward too, which is best kept from the mode. But a repair must not lapse in code
     # that checkpointing runs again, since no error would show it.
-    if interception.skipped_compiled and not (interception.met_checkpoint and interception.coverage.has_patches):
+    if args[3]:  # it creates a graph, and may well save in any operation
+        interception.records.has_met_double_backward = True
+        _require_for_repair(Level.WATCHED)
+    may_repair = interception.recorder.adopter is not None
+    if interception.skipped_compiled and not (may_repair and interception.met_checkpoint):
         return interception.run_backward(
             state, lambda *args, **kwargs: _call_lifted(original, args, kwargs), args, kwargs
         )
@@ -187,10 +295,10 @@ def _set_item(interception: Interception, state: ThreadState, original: AnyFunct
     """A subclass is handed whatever stands under the method's name, and that must be torch's own."""
     if any(isinstance(each, torch.Tensor) and type(each) not in PLAIN_TYPES for each in args):
         try:
-            _ATTRIBUTES.lift(token := object())
+            _FOR_THE_MODE.lift(token := object())
             return interception.show_to_mode(original, args)
         finally:
-            _ATTRIBUTES.lower(token)
+            _FOR_THE_MODE.lower(token)
     return interception.show_to_mode(original, args)
 
 
@@ -237,13 +345,19 @@ def _enter_compiled(caller: FrameType, runs_eagerly: bool) -> None:
     undo.enter_context(_lifted())
     for other in list(_started):
         if other not in _thread.interceptions and (current is None or other is not current[0]):
-            other.gaps.add(_OTHERS_COMPILED)
+            other.records.gaps.add(_OTHERS_COMPILED)
     if current is not None:
         interception, state = current
         interception.skipped_compiled = True
-        if interception.coverage.holds_compiled_saves:
-            site = interception.site(state, COMPILED_CALL, caller)
-            undo.enter_context(interception.coverage.recorder.holding_compiled_saves(state, site))
+        interception.records.has_unrecorded_saves = True
+        site = interception.site(state, COMPILED_CALL, caller)
+        undo.callback(_note_compiled_call, interception.records, site, next_node_number())
+
+
+def _note_compiled_call(records: Records, site: CallSite, first_node: int) -> None:
+    if next_node_number() > first_node:
+        records.journal.open()
+        records.journal.add(site, records.ledger.next_serial(), first_node, next_node_number())
 
 
 def _enter_label(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
@@ -274,28 +388,35 @@ def _optimizer_stepped(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any
     return original(*args, **kwargs)
 
 
+_TRAP = WriteTrap(_trapped)
 _ATTRIBUTES = Replacements(
     {
-        targets.MODULE_CALL: _routed(Interception.call_module),
         targets.BACKWARD: _routed(_run_backward),
-        targets.FUNCTION_APPLY: _routed(Interception.apply_function),
-        targets.ZERO_GRAD: _routed(Interception.zero_grad),
-        targets.ENTER_LABEL: _enter_label,
-        targets.EXIT_LABEL: _exit_label,
+        targets.FUNCTION_APPLY: _apply_function,
+        targets.ENTER_SAVE_HOOKS: _enter_save_hooks,
         targets.SCRIPT_METHOD: _routed(Interception.call_opaque, op=SCRIPT_CALL),
         targets.SCRIPT_FUNCTION: _routed(Interception.call_opaque, op=SCRIPT_CALL),
         targets.BUFFER_BROADCAST: _routed(Interception.call_opaque, op=BUFFER_BROADCAST),
         targets.CHECKPOINT_INPUT: _routed(Interception.call_opaque, op=CHECKPOINT),
-        # Transformer layers ask this before their fused path, and skipping that path would change their results.
-        targets.HAS_TORCH_FUNCTION: _routed(Interception.call_without_mode),
         targets.DISABLE_HOOKS: _disable_hooks,
         targets.HOOK_ONE_SAVE: _hook_one_save,
         # These keep the functions that they find, which must be torch's own.
+        targets.COMPILE: _call_without_trap,
         targets.MODULE_COMPILE: _call_lifted,
         targets.JIT_SCRIPT: _script,
         targets.EXPORT: _call_lifted,
     }
     | ({targets.SAVE_FOR_BACKWARD: _routed(Interception.save_for_backward)} if targets.APPLY_IS_NATIVE else {})
+)
+_FOR_THE_MODE = Replacements(
+    {
+        targets.MODULE_CALL: _routed(Interception.call_module),
+        targets.ZERO_GRAD: _routed(Interception.zero_grad),
+        targets.ENTER_LABEL: _enter_label,
+        targets.EXIT_LABEL: _exit_label,
+        # Transformer layers ask this before their fused path, and skipping that path would change their results.
+        targets.HAS_TORCH_FUNCTION: _routed(Interception.call_without_mode),
+    }
     | ({} if MODES_SEE_INDEXING else {targets.SET_ITEM: _routed(_set_item)})
 )
 _NEVER_LIFTED = Replacements(
@@ -309,7 +430,7 @@ _OPTIMIZERS = Replacements({targets.OPTIMIZER_STEPPED: _optimizer_stepped})
 
 
 def _stop_in_forked_child() -> None:
-    for replacements in (_ATTRIBUTES, _NEVER_LIFTED, _OPTIMIZERS):
+    for replacements in (_TRAP, _FOR_THE_MODE, _ATTRIBUTES, _NEVER_LIFTED, _OPTIMIZERS):
         replacements.reset()
     while _thread.interceptions:
         _thread.interceptions.pop().activate(False)

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, no_grad
 
-from lightning_inplace._torch.graph import hook_save, peeked, plain_saves_of, running_node
+from lightning_inplace._torch.graph import hook_save, peeked, plain_saves_of, raw_save, running_node
 from lightning_inplace._torch.hook_stack import Hooks, is_checkpoints, recomputed_tensor
 from lightning_inplace._torch.state import handed_value, without_function_modes
 from lightning_inplace._torch.tensors import geometry_of, has_history, is_dense, tensors_in, version_of
 from lightning_inplace.errors import version_message
-from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.faults import overwritten_fault, silent_fault, take_checksums, values_have_changed
-from lightning_inplace.tracking.ledger import Ledger
-from lightning_inplace.tracking.observer import Intervention, Observers
+from lightning_inplace.tracking.observer import Explain, Intervention
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.reach import WATCHED_SAVES, BackwardPass, Reader
 from lightning_inplace.tracking.records import Fault, Save
+from lightning_inplace.tracking.state import Records
 from lightning_inplace.tracking.threads import EngineThreads
 
 # PyTorch's own words for its other check, which hooks switch off as well.
@@ -53,21 +52,17 @@ class PackHook:
 
 
 class SaveHooks:
-    """Records each save, and checks it when backward reads it. Faults that PyTorch lets through go to `notice`."""
+    """Records each save, and checks it when backward reads it."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        observers: Observers,
-        intervention: Intervention,
-        gaps: Gaps,
-        notice: Callable[[Fault], None],
-        check_silent: bool,
-    ) -> None:
-        self._ledger, self._observers, self._intervention, self._gaps = ledger, observers, intervention, gaps
-        self._notice, self._check_silent = notice, check_silent
+    def __init__(self, records: Records, intervention: Intervention, check_silent: bool) -> None:
+        self._records = records
+        self._ledger = records.ledger
+        self._observers = records.observers
+        self._gaps = records.gaps
+        self._intervention = intervention
+        self._check_silent = check_silent
         # Set once the run has ended, since its saves may be read later still, as in a notebook's next cell.
-        self.explain_after_end: Callable[[Fault, str], Exception] | None = None
+        self.explain_after_end: Explain | None = None
         # Checkpointing recomputes a tensor, and hands it over when an earlier save is unpacked. Keyed by its id.
         self._recomputed: dict[int, tuple[weakref.ref[Tensor], Save]] = {}
 
@@ -81,8 +76,6 @@ class SaveHooks:
                     self._announce(operation, save, tensor, tensor)
                     self._observers.overhead += perf_counter() - began
                     return save
-                if save.in_backward and is_checkpoints(users_hooks):
-                    tensor = self._intervention.stand_in(save, tensor)
         except Exception:
             self._gaps.internal_error("record a saved tensor")
             return _unrecorded(tensor, users_hooks)
@@ -126,11 +119,11 @@ class SaveHooks:
                 self._announce(operation, save, tensor, tensor)
             else:
                 hook = PackHook(self.pack, operation, None)
-                hook_save(node, index, hook, self.unpack)
+                hook_save(raw_save(node, index), hook, self.unpack)
                 hook.operation = None
 
     def chain(self, save: Save, users_hooks: Hooks) -> None:
-        """Hands a save that we hold to the user's hooks, as `register_hooks` would. Its version is no longer checked."""
+        """Hands a save that we hold to the user's hooks, as `register_hooks` would. Its version is then unchecked."""
         tensor = save.backup.read() if save.tensor is None and save.backup is not None else save.tensor
         assert tensor is not None
         with no_grad():
@@ -144,9 +137,13 @@ class SaveHooks:
         """Brings a watched save under our hooks once it is stale, when it could only have failed anyway."""
         if save.node_slot is not None and (node := save.node_slot[0]()) is not None:
             node.metadata[WATCHED_SAVES].remove(save)
-            # The hook outlives the save, so it must not hold it.
-            hook_save(node, save.node_slot[1], partial(next, iter([save])), self.unpack)
+            self.hook(raw_save(node, save.node_slot[1]), save)
             save.watched = save.node_slot = None
+
+    def hook(self, raw: Any, save: Save) -> None:
+        """Has autograd hold our record in place of a tensor that it has saved by itself."""
+        # The hook outlives the save, so it must not hold it.
+        hook_save(raw, partial(next, iter([save])), self.unpack)
 
     def _announce(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
         if save.storage.exposure is not None:
@@ -169,7 +166,7 @@ class SaveHooks:
             self._recomputed[key] = weakref.ref(packed, partial(self._recomputed.pop, key)), save
 
     def _note_read(self, save: Save) -> None:
-        if save.serial <= self._ledger.serial_at_open and self._check_silent:
+        if 0 < save.serial <= self._ledger.serial_at_open and self._check_silent:
             self._gaps.add(OLDER_GRAPH)
         save.first_read = save.first_read or self._ledger.serial
         save.place.read_by = self._ledger.backward_place
@@ -190,7 +187,7 @@ class SaveHooks:
     def _error_for(self, save: Save, describe: Callable[[], Fault]) -> Exception:
         if self.explain_after_end is not None:
             with self._gaps.guarding("diagnose a fault"):
-                return self.explain_after_end(describe(), _failed_check(save))
+                return self.explain_after_end([describe()], _failed_check(save), None)
         return RuntimeError(_failed_check(save))
 
     def _substitute(self, save: Save, describe: Callable[[], Fault]) -> Tensor | None:
@@ -206,7 +203,7 @@ class SaveHooks:
     def _look_for_change(self, save: Save) -> None:
         with self._gaps.guarding("compare a saved tensor's values"):
             if values_have_changed(save):
-                self._notice(self._silent_fault(save))
+                self._records.notice(self._silent_fault(save))
 
     def _unpack_users(self, packed: PackedByUser) -> Tensor:
         """PyTorch checks nothing under the user's hooks, so a change is told by the values."""
@@ -223,7 +220,7 @@ class SaveHooks:
                 fault = self._silent_fault(save)
                 if (backup := self._substitute(save, lambda: fault)) is not None:
                     return backup
-                self._notice(fault)
+                self._records.notice(fault)
         return tensor
 
 

@@ -3,31 +3,14 @@
 import weakref
 from dataclasses import dataclass, field
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any
 
-from lightning_inplace.tracking.operations import Op, Operation
-from lightning_inplace.tracking.places import Call, CallSite
+from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.places import Call
 from lightning_inplace.tracking.reach import BackwardPass
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-
-
-class AnyRecorder(Protocol):
-    """What the full recorder and the watch have in common."""
-
-    def run(
-        self,
-        state: "ThreadState",
-        op: Op,
-        site: CallSite,
-        function: Any,
-        args: Args,
-        kwargs: Kwargs,
-        hooked: bool = True,
-    ) -> Any: ...
-
-    def expect(self, state: "ThreadState", node: Any, op: Op, site: CallSite) -> None: ...
 
 
 @dataclass(eq=False)
@@ -36,7 +19,6 @@ class ThreadState:
 
     call: Call
     anchor: int  # the id of the frame in which that call began
-    recorder: "AnyRecorder | None"  # who records the operations of the running code
     passes: tuple[BackwardPass, ...] = ()  # outermost first
     module_depth: int = 0  # how many module calls are running, named or not
     operation: Operation | None = None
@@ -50,7 +32,7 @@ class EngineThreads:
     def __init__(self, owner: object, caller: ThreadState) -> None:
         self.owner = owner
         self.passes = caller.passes
-        self._start = caller.call, caller.anchor, caller.recorder
+        self._start = caller.call, caller.anchor
         self._states = {get_ident(): caller}
 
     def state(self) -> ThreadState:

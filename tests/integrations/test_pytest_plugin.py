@@ -41,7 +41,7 @@ def suite(pytester):
     # pytester forgets the modules that an inner run imports, and torch's cannot be imported twice.
     import torch._dynamo  # noqa: F401
 
-    import lightning_inplace.integrations.lightning.guard
+    import lightning_inplace.callback.guard
     import lightning_inplace.integrations.pytest_tracking
     import lightning_inplace.output.publisher
     import lightning_inplace.repair.diff.rewriting  # noqa: F401

@@ -16,9 +16,10 @@ from lightning_inplace.options import Options, absolute_folder
 from lightning_inplace.output import notices
 from lightning_inplace.output.findings import line_of
 from lightning_inplace.report import Report, Status
-from lightning_inplace.run.ending import describe_error
+from lightning_inplace.run.failure import describe_error
 from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.text import short_path
+from lightning_inplace.tracking.reach import BackwardPass
 
 if TYPE_CHECKING:
     from lightning_inplace.output.publisher import Publisher
@@ -115,9 +116,9 @@ class ScriptsLoop(Loop):
         """Whether the script's trackers have had all the training."""
         return self._trackers.were_used and not self._saw_backward
 
-    def backward_ended(self) -> None:
-        self._saw_backward = True
-        super().backward_ended()
+    def backward_ended(self, backward: BackwardPass, completed: bool) -> None:
+        self._saw_backward |= backward.accumulates
+        super().backward_ended(backward, completed)
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         if not self.is_displaced:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from lightning_inplace.integrations.command.own_trackers import OwnTrackers, ScriptsLoop
 
 _COMMAND = FrontEnd("lightning-inplace --fix", "--steps {0} would track it.", ignore_option="--ignore {0}")
-_GUARD = "lightning_inplace.integrations.lightning.guard"
+_GUARD = "lightning_inplace.callback.guard"
 # If it is our own code that brings torch in, that code is only half loaded when torch is ready.
 _BRING_TORCH_IN = ["torch", "lightning_inplace.integrations.plain", "lightning_inplace.repair.outside", _GUARD]
 

@@ -10,17 +10,16 @@ from torch import Tensor
 
 from lightning_inplace.integrations.lightning import internals, keeping, strategies
 from lightning_inplace.integrations.lightning.loggers import Loggers
+from lightning_inplace.integrations.lightning.other_callbacks import OutsideState, hooks_sent_to
 from lightning_inplace.integrations.lightning.packages import Trainer
 from lightning_inplace.integrations.lightning.publishing import open_publisher
-from lightning_inplace.integrations.lightning.replay import Replay
-from lightning_inplace.integrations.lightning.step import Step, may_replay
+from lightning_inplace.integrations.lightning.retry import AnotherRankFailed, Retry, Step, note_loss
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.options import Options
 from lightning_inplace.output.notices import say
-from lightning_inplace.repair.replay.snapshot import Snapshot
 from lightning_inplace.report import Report
 from lightning_inplace.run.front_end import FrontEnd
-from lightning_inplace.run.life_cycle import Run
+from lightning_inplace.run.run import Phase, Run, StepResult
 
 _STEPS_ADVICE = "InplaceGuard(steps={0}), or LIGHTNING_INPLACE_STEPS={0}, would track this step."
 
@@ -47,15 +46,12 @@ class GuardedFit:
             fix_option="InplaceGuard(fix=True)",
             steps_advice=_STEPS_ADVICE,
             open_publisher=publisher,
-            model_is_step=True,
-            switches_flags=True,
-            replays=True,
             on_publish=self._published,
             ignore_option=ignore_option,
         )
         self.run = Run(options, self.model, front_end)
         self._generators = keeping.generators_of(self.model)  # a search before every step would be slow
-        self._can_replay = not strategies.cannot_replay(trainer)
+        self._can_retry = not strategies.why_no_retry(trainer)
         self._step: Step | None = None
         self._step_numbers = itertools.count()
         self._batch_index = 0
@@ -63,24 +59,27 @@ class GuardedFit:
         self._unwrap: Callable[[], None] | None = None
         self.run.open()
         if name := internals.missing_name(trainer):
-            self.run.add_note(note := f"this Lightning has no {name}, so no step can be replayed")
+            self.run.findings.add_notes([note := f"this Lightning has no {name}, so no step can run again"])
             if trainer.is_global_zero:
                 say(note)
         else:
             self._unwrap = internals.wrap_steps(trainer, self._run_step)
         if patches and options.fix:
-            self.run.resume_patches(patches)
+            self.run.findings.patching.resume(patches)
+
+    def stored_patches(self) -> dict[str, Any]:
+        return self.run.findings.patching.stored()
 
     def batch_started(self, batch_index: int) -> None:
         self._batch_index, self._is_in_batch = batch_index, True
         self.run.publish_start()
         self.run.begin_batch(f"epoch {self._trainer.current_epoch}, batch {batch_index}")
         if self._unwrap is None:
-            self.run.intercept()
+            self.run.intercept(root=self.run.model_root)
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._step is not None and self.run.options.fix:
-            self._step.before_backward(loss)
+        if self._step is not None:
+            note_loss(self._step, loss, self.run)
 
     def batch_ended(self) -> None:
         self._is_in_batch = False
@@ -103,51 +102,62 @@ class GuardedFit:
         if self._is_closed or not self._is_wanted():
             return function()
         run.pause()
-        may_vote = run.options.fix and run.is_tracking and self._can_replay and run.ranks.rank is not None
-        vote = Vote(run.ranks.store(f"step {next(self._step_numbers)}")) if may_vote else None
-        step = Step(run, function, kwargs, vote)
-        before = self._keep_state(step)
+        step = Step(function, kwargs.get("batch"), self._batch_index)
+        if self._can_retry and "batch" in kwargs:
+            with run.records.gaps.guarding("keep the state for a retry"):
+                self._keep_state(step)
         try:
             self._step = step
-            attempt = step.attempt([before] if before is not None and run.options.fix and run.is_tracking else [])
-            self._has_met_compiled |= attempt.met_compiled
-            if attempt.is_complete:
-                result = attempt.result
-            else:
-                if before is not None and not attempt.is_diagnosed:
-                    before.note_untracked_run()
-                recovery = Replay(run, self._trainer, step, before, vote, self._batch_index).recover(attempt)
+            result = self._first_attempt(step)
+            value = result.value
+            if result.error is not None or step.is_retried:
+                recovery = Retry(run, self._trainer, step, result).recover()
                 if recovery.error is not None:
                     self.close(recovery.error, recovery.notes)
                     raise recovery.error from None
-                result, attempt, before = recovery.result, None, None  # type: ignore[assignment]
+                value = recovery.value
+                del result, step
+                self._step = None
                 gc.collect()  # the failed attempt's traceback holds its snapshot in a cycle
-            step.put_batch_back()
         finally:
             self._step = None
-        if (run.is_tracking or run.is_watching) and run.ledger.has_live_saves():
+        is_tracking = run.phase is Phase.TRACKING
+        if (is_tracking or run.options.watch) and run.records.ledger.has_live_saves():
             # Part of the graph has outlived the step, so the optimizer's writes may matter to the next.
-            run.intercept(profiles=False)
-        elif run.is_tracking and self.model.automatic_optimization and self._completes_step():
-            run.await_optimizer()
+            run.intercept(root=run.model_root, profiles=False)
+        elif is_tracking and self.model.automatic_optimization and self._completes_step():
+            # What is allocated from here on counts as the optimizer's doing.
+            run.records.observers.announce(run.records.observers.optimizer_started)
+        return value
+
+    def _first_attempt(self, step: Step) -> StepResult:
+        if step.outside is None or step.before is None:
+            result = self.run.step(step.function, step.batch)
+        else:
+            try:
+                with hooks_sent_to(step.outside.note_hook, self._trainer):
+                    result = self.run.step(step.function, step.batch, observers=[step.before])
+            except AnotherRankFailed:
+                step.is_retried = True
+                result = StepResult(met_compiled=self.run.recorders.met_compiled)
+        self._has_met_compiled |= result.met_compiled
+        if result.error is not None and step.before is not None and not result.is_diagnosed:
+            step.before.note_untracked_run()
         return result
 
     def _completes_step(self) -> bool:
         trainer = self._trainer
         return (self._batch_index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
 
-    def _keep_state(self, step: Step) -> Snapshot | None:
+    def _keep_state(self, step: Step) -> None:
         run, trainer = self.run, self._trainer
-        if not self._can_replay or step.batch_copy is None or not may_replay(run):
-            return None
-        with run.gaps.guarding("keep the state for a replay"):
-            if not run.options.fix or (trainer.world_size > 1 and not run.is_tracking):
-                return keeping.for_diagnosis(trainer, step, self._generators)
-            # Only a tracked step with compiled code is likely to need a replay, so only then are weights copied.
-            snapshot = keeping.for_repair(
-                trainer, step, self._batch_index, lambda: self._has_met_compiled or run.is_in_compiled_step
-            )
-            if run.is_tracking:
-                snapshot.watch_arrays()
-            return snapshot
-        return None
+        if not (run.options.fix and run.phase is Phase.TRACKING):
+            step.before = keeping.for_diagnosis(trainer, step.batch, self._generators)
+            return
+        if run.ranks.rank is not None:
+            step.vote = Vote(run.ranks.store(f"step {next(self._step_numbers)}"))
+        # Only a step with compiled code is likely to need a retry, so only then are weights copied.
+        step.before = keeping.for_repair(
+            trainer, step.batch, step.index, lambda: self._has_met_compiled or run.recorders.skipped_compiled
+        )
+        step.outside = OutsideState(trainer, step.before.seen, run.records.ledger)

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from lightning_inplace.integrations.lightning.packages import LightningModule, Trainer
-from lightning_inplace.repair.replay.snapshot import Snapshot
+from lightning_inplace.repair.retry.snapshot import Snapshot
 
 # Runs one step, given the function that does so once and the arguments of `training_step`.
 RunStep = Callable[[Callable[[], Any], dict[str, Any]], Any]
@@ -78,6 +78,10 @@ def keep_loop_state(trainer: Trainer, snapshot: Snapshot) -> None:
         snapshot.keep(loops.automatic_optimization.optim_progress)
     else:
         snapshot.keep(loops.manual_optimization.optim_step_progress)
+
+
+def logged_values(trainer: Trainer) -> object:
+    return trainer.fit_loop.epoch_loop._results
 
 
 def close_optimizer_step(trainer: Trainer) -> None:

@@ -6,21 +6,21 @@ from torch.nn import Module
 
 from lightning_inplace.integrations.lightning import internals
 from lightning_inplace.integrations.lightning.packages import Trainer
-from lightning_inplace.integrations.lightning.step import Step
-from lightning_inplace.repair.batch import MOST_BYTES_FOR_REPLAY, BatchCopy
-from lightning_inplace.repair.replay.randomness import is_generator
-from lightning_inplace.repair.replay.snapshot import Snapshot
+from lightning_inplace.repair.retry.randomness import is_generator
+from lightning_inplace.repair.retry.snapshot import Snapshot
+
+_MOST_BATCH_BYTES = 64 << 20  # of one tensor
 
 
 def generators_of(model: Module) -> list[object]:
     return [value for module in model.modules() for value in vars(module).values() if is_generator(value)]
 
 
-def for_diagnosis(trainer: Trainer, step: Step, generators: list[object]) -> Snapshot:
-    """Just enough for a replay to take the same path. It is taken before every step, so it must be cheap."""
+def for_diagnosis(trainer: Trainer, batch: object, generators: list[object]) -> Snapshot:
+    """Just enough for a retry to take the same path. It is taken before every step, so it must be cheap."""
     model = trainer.lightning_module
     snapshot = Snapshot(trainer.strategy.root_device, skip=trainer)
-    snapshot.keep_batch(step.batch, step.batch_copy)
+    snapshot.keep_batch(batch, most_bytes=0)
     snapshot.keep_bindings(model)
     for generator in generators:
         snapshot.keep(generator)
@@ -30,21 +30,20 @@ def for_diagnosis(trainer: Trainer, step: Step, generators: list[object]) -> Sna
     return snapshot
 
 
-def for_repair(trainer: Trainer, step: Step, batch_index: int, is_worth_copying: Callable[[], bool]) -> Snapshot:
-    """Enough for a replay to count as the step itself, or to know that it cannot."""
+def for_repair(trainer: Trainer, batch: object, batch_index: int, is_worth_copying: Callable[[], bool]) -> Snapshot:
+    """Enough for a retry to count as the step itself, or to know that it cannot."""
     snapshot = Snapshot(trainer.strategy.root_device, skip=trainer, is_worth_copying=is_worth_copying)
-    snapshot.keep_batch(step.batch, step.batch_copy)
+    snapshot.keep_batch(batch, _MOST_BATCH_BYTES)
     _keep_training_state(snapshot, trainer, batch_index)
     if not trainer.lightning_module.automatic_optimization:
         snapshot.watch_optimizer_steps(lambda: trainer.global_step)
     return snapshot
 
 
-def after_failure(trainer: Trainer, step: Step, batch_index: int) -> Snapshot:
-    """The state to go back to if no replay repairs the step. Large tensors are copied as a replay writes to them."""
-    snapshot, batch_copy = Snapshot(trainer.strategy.root_device, skip=trainer), BatchCopy(step.batch)
-    batch_copy.copy_up_to(MOST_BYTES_FOR_REPLAY)
-    snapshot.keep_batch(step.batch, batch_copy)
+def after_failure(trainer: Trainer, batch: object, batch_index: int) -> Snapshot:
+    """The state to go back to if no retry repairs the step. Large tensors are copied as a retry writes to them."""
+    snapshot = Snapshot(trainer.strategy.root_device, skip=trainer)
+    snapshot.keep_batch(batch, _MOST_BATCH_BYTES)
     _keep_training_state(snapshot, trainer, batch_index)
     return snapshot
 

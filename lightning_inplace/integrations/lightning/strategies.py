@@ -9,7 +9,7 @@ from lightning_inplace._torch import distributed
 from lightning_inplace.integrations.lightning.packages import Trainer
 
 
-def cannot_replay(trainer: Trainer) -> str | None:
+def why_no_retry(trainer: Trainer) -> str | None:
     """Why not, for any strategy but those that the tests cover."""
     strategy, model = trainer.strategy, trainer.strategy.model
     # By name, since there are two Lightning packages.
@@ -25,7 +25,7 @@ def cannot_replay(trainer: Trainer) -> str | None:
     return f"steps are never run again under {type(strategy).__name__}"
 
 
-def cannot_repair_by_replay(trainer: Trainer, batch_index: int) -> str | None:
+def why_no_repair_by_retry(trainer: Trainer, batch_index: int) -> str | None:
     """Resetting DDP makes it forget which parameters the window's earlier batches used, so those would go unsynced."""
     model = trainer.strategy.model
     is_mid_window = batch_index % trainer.accumulate_grad_batches != 0

@@ -19,20 +19,18 @@ def instructions_for(rules: Iterable[Rule], saved_in_hooks: set[Rule], names: Na
 
 def _instruction(rule: Rule, saved_in_hooks: set[Rule], names: Names) -> str | None:
     where = location(rule.site)
-    if rule.action == Action.SWITCH_FLAG:
-        return _with_module("{}.inplace = False", rule.write.module, names)
     if rule.action == Action.SWITCH_ARGUMENT:
         return f"# by hand: pass inplace=False at {where}"
     if rule.action == Action.COPY_VIEW:
-        return f"# by hand: clone the piece before {where} writes to it"
+        return f"# by hand: take the piece that {where} writes to by indexing or narrow"
     if rule.action == Action.COPY_BATCH:
-        return f"# by hand: at the start of training_step, clone the batch tensor that {where} overwrites"
+        return f"# by hand: clone the data that {where} overwrites, where the step takes it"
     if rule.save is None:
         return None
     saver = names.module(rule.save.module) if rule.save.module else None
     if saver is not None and not rule.save_is_compiled and not (rule in saved_in_hooks and has_forward_hooks(saver)):
         return _with_module("copy_saved_tensors({})", rule.save.module, names)
-    origin = f"{rule.save.op} at {rule.save.filename}:{rule.save.line}"
+    origin = f"{rule.save.op} at {rule.save.filename}:{rule.save.line}" if rule.save.line else rule.save.op
     return f"# by hand: make {where} write to a clone of the tensor that {origin} saves"
 
 

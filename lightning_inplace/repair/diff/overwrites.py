@@ -17,7 +17,6 @@ from lightning_inplace.source.syntax import nodes_around
 from lightning_inplace.source.trace import Execution, storages_in
 from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import Storage, Write
-from lightning_inplace.tracking.write_traits import WriteTraits
 
 
 @dataclass(eq=False)
@@ -62,7 +61,7 @@ class Overwrites:
         program, ownership, write = self._program, self._ownership, hazard.writes[0]
         node = program.node_of(write.place)
         runs = program.runs_at(node)
-        traits = _traits(runs, write)
+        traits = [run.traits for run in runs]
         if not (runs and all(each.copy_keeps_graph and each.keeps_dtype for each in traits)):
             return []
         plain = all(each.is_plain for each in traits)
@@ -152,7 +151,7 @@ class Overwrites:
         program = self._program
         node = program.node_of(hazard.writes[0].place)
         writers = [run for run in program.runs_at(node) if run.place.op != "__getitem__"]
-        if node is None or not writers or not all(each.copy_keeps_graph for each in _traits(writers, hazard.writes[0])):
+        if node is None or not writers or not all(run.traits.copy_keeps_graph for run in writers):
             return []
         statement, target = program.statement_of(node), getattr(node, "target", getattr(node, "func", node))
         while isinstance(target, (ast.Subscript, ast.Attribute)):
@@ -176,8 +175,3 @@ class Overwrites:
         if run.place.compiled and not all(write.place.compiled for write in hazard.writes):
             return None
         return node if isinstance(node, ast.expr) else None
-
-
-def _traits(runs: list[Execution], write: Write) -> list[WriteTraits]:
-    """The watch traces only the first execution of a line, and the write that did the harm may have been unlike it."""
-    return [*(run.traits for run in runs), *([write.traits] if write.traits else [])]

@@ -12,17 +12,16 @@ from lightning_inplace.repair.diff.pieces import piece_edits
 from lightning_inplace.repair.diff.switches import argument_edit, clone_at_call, constructor_edits
 from lightning_inplace.repair.diff.unified_diff import Diff, diff_of
 from lightning_inplace.repair.diff.wording import in_words
-from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.rules import Rule, Spot
 from lightning_inplace.report import Action
-from lightning_inplace.source.flags import idle_callers_look_safe, may_change_later
+from lightning_inplace.source.flags import idle_callers_look_safe
 from lightning_inplace.source.ownership import Ownership
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import NO_FILE, Unprovable
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.text import location
 from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.records import Fault, Owner, Save, Storage, Write
+from lightning_inplace.tracking.records import Fault, Owner, Save, Write
 
 # For each rule, the edits that make it needless, or else why there are none.
 Plan = dict[Rule, list[Edit] | str]
@@ -41,10 +40,10 @@ class _Mended:
 
 
 class SourceFix:
-    """Works out the source edits for a run's patches, and which `inplace` flags are proved to be needless."""
+    """Works out the source edits for the rules that it is given."""
 
-    def __init__(self, names: Names, patches: PatchSet) -> None:
-        self._names, self._patches = names, patches
+    def __init__(self, names: Names) -> None:
+        self._names = names
         self._traces: list[Trace] = []
         self._layouts: list[BatchLayout] = []
         self._mended: dict[Rule, _Mended] = {}
@@ -57,8 +56,6 @@ class SourceFix:
         for rule, fault in faults:
             save, write = fault.save, next(iter(fault.writes), None)
             is_on_activations = save is None or (save.storage.owner is Owner.STEP and not fault.silent)
-            if write is not None and write.traits is not None and not write.traits.copy_keeps_graph:
-                is_on_activations = False
             mended = self._mended.setdefault(rule, _Mended(write, {}, is_on_activations))
             if save is not None and write is not None:
                 hazard = _hazard_of(save, fault.writes, trace)
@@ -68,27 +65,16 @@ class SourceFix:
         """Takes in what another rank has worked out for the faults that it met."""
         self._from_other_ranks |= plan
 
-    def safe_switches(self) -> list[Rule]:
-        """Rules that switch off each flag which is proved needless, and which no later code sets again."""
-        program, switches = Program(self._names, self._traces), []
-        for module, rule in self._needless_flags(program, Ownership(program)).items():
-            write = self._mended[rule].write
-            # On a GPU, dropout draws other masks out of place, so a switch in mid-run would match neither form.
-            changes_masks = "dropout" in rule.write.op and write is not None and not write.on_cpu
-            if not (changes_masks or may_change_later(self._names, module, _callers(rule))):
-                switches.append(replace(rule, action=Action.SWITCH_FLAG.value, save=None, slot=None, save_source=""))
-        return [switch for switch in switches if switch not in self._patches.rules]
+    def plan(self, rules: Collection[Rule]) -> Plan:
+        return self._plan(Program(self._names, self._traces), rules)
 
-    def plan(self) -> Plan:
-        return self._plan(Program(self._names, self._traces))
-
-    def diff(self) -> Diff:
+    def diff(self, rules: Collection[Rule]) -> Diff:
         """One diff that stands in for every patch. A partial one would leave the run failing."""
         from lightning_inplace.repair.diff.rewriting import rewrite  # libcst is slow to import
 
         program = Program(self._names, self._traces)
         by_file: defaultdict[str, set[Edit]] = defaultdict(set)
-        for rule, edits in self._plan(program).items():
+        for rule, edits in self._plan(program, rules).items():
             if isinstance(edits, str):
                 raise Unprovable(f"for the write at {location(rule.site)}, {edits}")
             for edit in edits:
@@ -101,27 +87,20 @@ class SourceFix:
         return diff_of({file.path: (file.content, rewrite(file, by_file[file.path])) for file in files})
 
     def advice(
-        self, faults: list[tuple[Rule, Fault]], batch_rules: list[Rule], trace: Trace, layout: BatchLayout | None
+        self, faults: list[tuple[Rule, Fault]], rules: Collection[Rule], trace: Trace, layout: BatchLayout | None
     ) -> dict[Fault, str]:
         """For each fault, the edit that the diff makes or would make, in words. It changes nothing here."""
-        sentences = self.with_faults(faults, batch_rules, trace, layout).sentences()
-        return {fault: sentences.get(rule, "") for rule, fault in faults}
-
-    def with_faults(
-        self, faults: list[tuple[Rule, Fault]], batch_rules: list[Rule], trace: Trace, layout: BatchLayout | None
-    ) -> "SourceFix":
-        """Another like this one, as it would be had these faults been repaired."""
-        patches = self._patches.with_rules([*(rule for rule, _ in faults), *batch_rules])
-        trial = SourceFix(self._names, patches)
+        trial = SourceFix(self._names)
         trial._traces, trial._layouts = [*self._traces], [*self._layouts]
         trial._mended = {rule: replace(each, hazards=dict(each.hazards)) for rule, each in self._mended.items()}
         trial.add_evidence(faults, trace, layout)
-        return trial
+        sentences = trial._sentences(dict.fromkeys([*rules, *(rule for rule, _ in faults)]))
+        return {fault: sentences.get(rule, "") for rule, fault in faults}
 
-    def sentences(self) -> dict[Rule, str]:
+    def _sentences(self, rules: Collection[Rule]) -> dict[Rule, str]:
         program, sentences = Program(self._names, self._traces), {}
         worded: dict[frozenset[Edit], str] = {}
-        plan = self._plan(program)
+        plan = self._plan(program, rules)
         for rule in self._mended:
             # A write to the batch is mended by its own edit together with the one that protects the data set.
             batch_rule = Rule(Action.COPY_BATCH.value, rule.write)
@@ -149,9 +128,9 @@ class SourceFix:
         )
         return f"no edit to these lines is sure to keep every value, as other code may hold the tensor. So {way}."
 
-    def instructions(self) -> list[str]:
+    def instructions(self, rules: Collection[Rule]) -> list[str]:
         """What to do by hand when there is no diff."""
-        return instructions_for(self._patches.in_force, self._saved_in_hooks(), self._names)
+        return instructions_for(rules, self._saved_in_hooks(), self._names)
 
     def _saved_in_hooks(self) -> set[Rule]:
         hazards = ((rule, hazard) for rule, mended in self._mended.items() for hazard in mended.hazards.values())
@@ -161,33 +140,30 @@ class SourceFix:
             if not any(code.co_name == "forward" for code, _ in hazard.place.instructions)
         }
 
-    def _plan(self, program: Program) -> Plan:
-        ownership, patches = Ownership(program), self._patches
-        needless = self._needless_flags(program, ownership)
-        switched = {*needless, *(rule.write.module for rule in patches.rules if rule.action == Action.SWITCH_FLAG)}
+    def _plan(self, program: Program, rules: Collection[Rule]) -> Plan:
+        ownership = Ownership(program)
+        switched = self._needless_flags(program, ownership, rules)
+        refused = {rule.write for rule in rules if rule.action == Action.SWITCH_ARGUMENT}
         plan: Plan = {}
-        for rule in patches.rules:
+        for rule in rules:
             try:
-                plan[rule] = self._edits_for(rule, program, Overwrites(program, ownership), switched)
+                plan[rule] = self._edits_for(rule, program, Overwrites(program, ownership), switched, refused)
             except Unprovable as reason:
                 plan[rule] = str(reason)
             if rule not in self._mended and rule in self._from_other_ranks:
                 plan[rule] = self._from_other_ranks[rule]
         return plan
 
-    def _edits_for(self, rule: Rule, program: Program, overwrites: Overwrites, switched: Collection[str]) -> list[Edit]:
+    def _edits_for(
+        self, rule: Rule, program: Program, overwrites: Overwrites, switched: Collection[str], refused: set[Spot]
+    ) -> list[Edit]:
         module, mended = rule.write.module, self._mended.get(rule)
         if rule.action == Action.RUN_EAGERLY:  # the other edits can be compiled
             return []
         if rule.action == Action.COPY_BATCH:
+            if not self._layouts:
+                raise Unprovable("it changes the data")
             return batch_edits(program, self._layouts)
-        if rule.action == Action.SWITCH_FLAG:
-            # The rules that it stands in for have edits of their own. One from a checkpoint has no such rules.
-            return (
-                []
-                if self._patches.stands_in_for(rule)
-                else constructor_edits(program, module, switched, _callers(rule))
-            )
         if mended is None or mended.write is None:
             raise Unprovable(_NO_EVIDENCE)
         if rule.action == Action.COPY_VIEW:
@@ -198,21 +174,20 @@ class SourceFix:
                 return constructor_edits(program, module, switched, _callers(rule))
             except Unprovable as reason:
                 obstacle = reason
-        refused = [each.write for each in self._patches.rules if each.action == Action.SWITCH_ARGUMENT]
         try:
             if rule.action == Action.COPY_SAVED:
                 return [edit for hazard in mended.hazards.values() for edit in overwrites.edits_for(hazard)]
             if mended.write.by_module_flag:
                 return [clone_at_call(program, module, {spot.module for spot in refused})]
-            return [argument_edit(program, rule, set(refused))]
+            return [argument_edit(program, rule, refused)]
         except Unprovable as reason:
             raise obstacle or reason from None
 
-    def _needless_flags(self, program: Program, ownership: Ownership) -> dict[str, Rule]:
+    def _needless_flags(self, program: Program, ownership: Ownership, all_rules: Collection[Rule]) -> dict[str, Rule]:
         """The modules that need not work in place, each with one of the rules about its write."""
         by_module: defaultdict[str, list[Rule]] = defaultdict(list)
         for rule, mended in self._mended.items():
-            if rule in self._patches.rules and mended.write and mended.write.by_module_flag:
+            if rule in all_rules and mended.write and mended.write.by_module_flag:
                 by_module[rule.write.module].append(rule)
         writes = [
             write for trace in self._traces for each in trace.writes.values() for write in each if write.by_module_flag
@@ -239,13 +214,7 @@ class SourceFix:
 
 
 def _hazard_of(save: Save, writes: list[Write], trace: Trace) -> Hazard:
-    run = trace.saver_of(save.place)
-    if run is None and save.storage.is_output and save.storage.born == save.place.serial:
-        # The watch traces only the first execution of a line. Its output stands for that of any later one.
-        first = next((each for each in trace.runs if each.place.call_site is save.place.call_site), None)
-        if first is not None and isinstance(first.result, Storage) and first.result.born == first.place.serial:
-            return Hazard(save.place, first.result, first, writes)
-    return Hazard(save.place, save.storage, run, writes)
+    return Hazard(save.place, save.storage, trace.saver_of(save.place), writes)
 
 
 def _callers(rule: Rule) -> list[str]:

@@ -150,7 +150,7 @@ def test_spawned_processes_find_the_scripts_classes():
 def test_help_does_not_import_torch():
     result = run(*COMMAND, "--help", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "lightning_inplace.cli" in imported
+    assert "lightning_inplace.integrations.command.cli" in imported
     assert not imported & {"torch", "lightning", "tensorboard", "numpy"}
     assert all(option in result.stdout for option in ("--steps N", "--dirpath DIR", "--fix", "-m MODULE", "torchrun"))
 

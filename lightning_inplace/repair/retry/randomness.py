@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy
 import torch
@@ -23,8 +24,10 @@ def is_generator(value: object) -> bool:
     return issubclass(type(value), (torch.Generator, numpy.random.RandomState, numpy.random.Generator, random.Random))
 
 
-def keep_generator(value: object) -> Callable[[], object] | None:
-    """The same for a generator of the user's own. None if the value is not one."""
+def keep_generator(value: object) -> "partial[Any] | None":
+    """The same for a generator of the user's own, with its state as the last argument. None if the value is not one."""
+    if not is_generator(value):
+        return None
     if isinstance(value, torch.Generator):
         return partial(value.set_state, value.get_state())
     if isinstance(value, numpy.random.RandomState):

@@ -2,19 +2,16 @@
 
 import logging
 import weakref
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator
 from enum import Enum
 from functools import partial
 from math import inf
-from operator import length_hint
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
@@ -23,7 +20,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_inplace._torch.modules import own_buffers, own_children, own_parameters
 from lightning_inplace._torch.tensors import raw_storage, viewed_bytes
-from lightning_inplace.repair.batch import BATCH, BatchCopy
 from lightning_inplace.repair.contents import (
     CONTAINERS,
     attributes_of,
@@ -33,8 +29,9 @@ from lightning_inplace.repair.contents import (
     refill,
     slots_of,
 )
-from lightning_inplace.repair.kept_tensor import KeptTensor
-from lightning_inplace.repair.replay.randomness import keep_generator, keep_randomness
+from lightning_inplace.repair.retry.fingerprint import ATOMS, fingerprint
+from lightning_inplace.repair.retry.kept_tensor import KeptTensor
+from lightning_inplace.repair.retry.randomness import keep_generator, keep_randomness
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call
@@ -42,14 +39,16 @@ from lightning_inplace.tracking.records import Storage
 
 MOST_ATTRIBUTE_BYTES = 16 << 20
 MOST_ITEMS_OPENED = 256
+# The labels of a batch are always copied. If a step has changed them, it may index out of range when it runs again.
+_MOST_LABEL_BYTES = 64 << 10
+_MOST_ITEMS_WATCHED = 4096
 _DEEPEST_NESTING = 6
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _STATELESS = (type, ModuleType, FunctionType, Enum, logging.Logger)
 
+BATCH = "the batch"
 _ATTRIBUTE = "a large tensor attribute"
 _WITH_GRAPH = "a tensor that came with the graph of an earlier step"
 _PARAMETER = "a parameter"
-_ARRAY = "a large NumPy array"
 LAZY_MODULE = "a lazy module"
 OPTIMIZER_STATE = "an optimizer's state"
 
@@ -69,15 +68,14 @@ class Snapshot(Observer):
     ) -> None:
         self._restorers = keep_randomness(device)
         self._is_worth_copying = is_worth_copying
-        self._batch: BatchCopy | None = None
         self._containers: list[tuple[Any, Any]] = []
         self._empties: list[Any] = []
         self._tensors: list[KeptTensor] = []
         self._leaves: list[Tensor] = []
         self._watched: list[tuple[Callable[[], object], object, str]] = []
         self._lazy: list[Tensor] = []
-        self._large_arrays: list[NDArray[Any]] = []
-        self._seen = {id(skip)}
+        self._skipped = {id(skip)}
+        self.seen = {id(skip)}  # the ids of all that is kept
         self._uncopied: dict[int, list[KeptTensor]] | None = None
         self._dropped_gradients: dict[int, weakref.ref[Tensor]] = {}
         self._gradient_was_missed = False
@@ -86,13 +84,9 @@ class Snapshot(Observer):
         self._optimizer_steps: tuple[Callable[[], int], int] | None = None
         self._saw_weights_written = False
 
-    def keep_batch(self, batch: object, values: BatchCopy | None) -> None:
-        """`values` has the tensors already, so this keeps the containers around them."""
-        assert values is not None
-        self._batch = values
-        self._seen.update(map(id, values.contents.tensors))
-        self._leaves += [each for each in values.contents.tensors if each.requires_grad and each.is_leaf]
-        self._keep(batch, BATCH, 0, _DEEPEST_NESTING, inf)
+    def keep_batch(self, batch: object, most_bytes: float) -> None:
+        """`most_bytes` is the largest tensor or array to copy at once."""
+        self._keep(batch, BATCH, most_bytes, _DEEPEST_NESTING, inf)
 
     def note_untracked_run(self) -> None:
         """Some of the step has run unseen, so it is too late to copy what it writes to."""
@@ -136,11 +130,6 @@ class Snapshot(Observer):
         """A fused optimizer moves no version, so if a step of it was not seen, only the count shows it."""
         self._optimizer_steps = count, count()
 
-    def watch_arrays(self) -> None:
-        """NumPy's writes are never seen, and reading large arrays is too slow for a step that is not tracked."""
-        while self._large_arrays:
-            self.watch(partial(_checksum, self._large_arrays.pop()), _ARRAY)
-
     def writing(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
         if self._uncopied is None:
             self._uncopied = {}
@@ -164,7 +153,6 @@ class Snapshot(Observer):
     def lost(self) -> list[str]:
         """What the step has changed for good."""
         lost = [_WITH_GRAPH if kept.had_history else kept.what for kept in self._tensors if kept.is_lost()]
-        lost += [BATCH] if self._batch is not None and self._batch.is_lost() else []
         lost += [what for read, before, what in self._watched if read() != before]
         if (
             self._optimizer_steps
@@ -187,15 +175,13 @@ class Snapshot(Observer):
             refill(container, contents)
         for kept in self._tensors:
             kept.restore()
-        if self._batch is not None:
-            self._batch.put_back(for_replay=True)
         for restorer in self._restorers:
             restorer()
 
     def _keep(self, value: Any, what: str, most_bytes: float, depth: int, most_items: float) -> None:
-        if id(value) in self._seen:
+        if id(value) in self.seen:
             return
-        self._seen.add(id(value))
+        self.seen.add(id(value))
         items: Any = ()
         if type(value) in weakref.ProxyTypes:  # it owns nothing, and raises when asked if its object is gone
             return
@@ -222,15 +208,14 @@ class Snapshot(Observer):
                 else list(value)
             )
             self._containers.append((value, contents))
-            if len(contents) <= most_items:
-                items = [item for _, item in contents] if isinstance(value, dict) else contents
+            items = [item for _, item in contents] if isinstance(value, dict) else contents
         elif isinstance(value, tuple):
-            items = value if len(value) <= most_items else ()
+            items = value
         elif isinstance(value, numpy.ndarray):
-            if is_writable(value) and value.nbytes <= MOST_ATTRIBUTE_BYTES:
+            if is_writable(value) and value.nbytes <= max(most_bytes, _MOST_LABEL_BYTES):
                 self._restorers.append(partial(numpy.copyto, value, value.copy()))
-            elif is_writable(value) and not isinstance(value, numpy.memmap):  # a file may be of any size
-                self._large_arrays.append(value)
+            elif most_bytes:
+                self.watch(partial(fingerprint, [value]), "a large NumPy array")
         elif is_record(value.__class__):
             slots = slots_of(value)
             self._restorers += [partial(object.__setattr__, value, *slot) for slot in slots.items()]
@@ -239,15 +224,16 @@ class Snapshot(Observer):
             items = contents_of(value)
         elif restorer := keep_generator(value):
             self._restorers.append(restorer)
-        elif (
-            isinstance(value, Iterator) and attributes_of(value) is None
-        ):  # a counter shows in one, a list's in the other
-            self.watch(lambda: (repr(value), length_hint(value)), f"a {type(value).__name__} object")
-        elif what is _ATTRIBUTE and not isinstance(value, _STATELESS) and attributes_of(value):
+        elif (what is _ATTRIBUTE and not isinstance(value, _STATELESS)) or isinstance(value, Iterator):
             # A library's object may stand for a file or a server, so it is not put back. But a change is noticed.
-            self.watch(partial(_surface_of, value), f"a {type(value).__name__} object")
+            self.watch(partial(fingerprint, [value], self._skipped), f"a {type(value).__name__} object")
+        if isinstance(value, (tuple, *CONTAINERS)) and len(items) > most_items:
+            self.watch(
+                partial(fingerprint, items[-_MOST_ITEMS_WATCHED:], self._skipped), "the items of a large container"
+            )
+            return
         for item in items if depth else ():
-            if type(item) in _ATOMS:
+            if type(item) in ATOMS:
                 continue
             if issubclass(type(item), CONTAINERS) and not item:  # every module has a dozen empty hook tables
                 self._empties.append(item)
@@ -266,28 +252,12 @@ class Snapshot(Observer):
             self.keep_bindings(tensor)
         else:
             self._tensors.append(kept := KeptTensor(tensor, what))
+            if what is BATCH and not tensor.is_floating_point():
+                most_bytes = max(most_bytes, _MOST_LABEL_BYTES)
             if most_bytes == inf or (most_bytes > 0 and viewed_bytes(tensor) <= most_bytes):
                 kept.copy()
             if kept.requires_grad and not kept.had_history:
                 self._leaves.append(tensor)
-
-
-def _surface_of(value: object) -> dict[str, object]:
-    """An object's numbers and strings, the lengths of its containers, and which other objects it holds."""
-    surface: dict[str, object] = {}
-    for name, held in (attributes_of(value) or {}).items():
-        if type(held) in _ATOMS:
-            surface[name] = repr(held)  # as text, NaN equals itself
-        else:
-            surface[name] = id(held), len(held) if type(held) in CONTAINERS else 0
-    return surface
-
-
-def _checksum(array: NDArray[Any]) -> int:
-    checksum = 0
-    for piece in numpy.nditer(array, ["external_loop", "buffered", "refs_ok"], buffersize=1 << 16):
-        checksum = zlib.crc32(numpy.asarray(piece).tobytes(), checksum)
-    return checksum
 
 
 def _rebind_gradient(parameter: Tensor, reference: "weakref.ref[Tensor]") -> None:

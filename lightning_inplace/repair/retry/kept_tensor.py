@@ -46,7 +46,8 @@ class KeptTensor:
         self.had_history = has_history(tensor)
         self.first_hook = RemovableHandle.next_id  # PyTorch numbers all hooks in the order of their registration
         self.written = False
-        self.alias: Tensor | None = None
+        # The alias remembers the storage and the shape, and has a version counter of its own.
+        self.alias = tensor.data if is_dense(tensor) and not isinstance(tensor, Parameter) else None
         self.values: Tensor | None = None
 
     def copy(self) -> None:
@@ -57,7 +58,6 @@ class KeptTensor:
             and version_of(self.tensor) == self.version
             and not is_freed(self.tensor)
         ):
-            # The alias remembers the storage and the shape, and has a version counter of its own.
             self.alias = self.tensor.data
             self.values = without_repeats(self.alias).clone()
             if self.values.is_cuda:
@@ -68,7 +68,7 @@ class KeptTensor:
         return (changed and self.had_history) or (self.values is None and (changed or self.written))
 
     def restore(self) -> None:
-        self.restore_values()
+        self._restore_values()
         tensor = self.tensor
         if tensor.requires_grad != self.requires_grad and not has_history(tensor):
             tensor.requires_grad_(self.requires_grad)
@@ -78,20 +78,20 @@ class KeptTensor:
             for key in [key for key in hooks if key >= self.first_hook]:
                 del hooks[key]
 
-    def restore_values(self) -> None:
+    def _restore_values(self) -> None:
         tensor, alias, values = self.tensor, self.alias, self.values
         # If the step wrote something that requires grad into it, it is tied to a graph that is gone.
         if has_history(tensor) and not self.had_history:
             cut_history(tensor)
-        if alias is None or values is None or is_freed(alias):
+        if alias is None or is_freed(alias):
             return
-        if not is_dense(tensor):
+        if values is not None and not is_dense(tensor):
             with torch.no_grad():
                 (tensor if tensor.layout is not torch.strided else tensor.data).copy_(values)
             return
         distinct = without_repeats(alias)
         # On the CPU, memory that has not changed is left alone, since it may be mapped read-only.
-        if not (alias.is_cpu and torch.equal(bits_of(distinct), bits_of(values))):
+        if values is not None and not (alias.is_cpu and torch.equal(bits_of(distinct), bits_of(values))):
             distinct.copy_(values)
         if raw_storage(tensor) is not raw_storage(alias) or geometry_of(tensor) != geometry_of(alias):
             tensor.data = alias

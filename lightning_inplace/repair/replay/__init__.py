@@ -1,1 +1,0 @@
-"""The state before a step, for a framework that can run the step again."""

@@ -1,0 +1,1 @@
+"""The state before a step, which lets a framework run that step again."""
