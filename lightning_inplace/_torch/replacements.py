@@ -132,6 +132,13 @@ def _keep_from_compiler(*functions: AnyFunction) -> None:
             skip_code(function.__code__)
 
 
+def _name_for_pickle(wrapper: AnyFunction, target: Target) -> None:
+    """Pickle looks a function up by its module and name, and checks that it finds the same one."""
+    is_method = target.owner is torch.Tensor
+    wrapper.__module__ = "torch" if is_method else target.owner.__name__
+    wrapper.__qualname__ = f"Tensor.{target.name}" if is_method else target.name
+
+
 def _native_apply(function_class: Any, /, *args: Any, **kwargs: Any) -> Any:
     return super(_SingleLevelFunction, function_class).apply(*args, **kwargs)
 
@@ -185,6 +192,8 @@ class _Replacement:
         if self._target is COMPILER_SWITCH:
             _keep_from_compiler(wrapper, handler)
         update_wrapper(wrapper, Function.apply if is_apply else original)
+        if isinstance(self._target.owner, ModuleType) or self._target.owner is torch.Tensor:
+            _name_for_pickle(wrapper, self._target)
         if self._target is HAS_TORCH_FUNCTION and hasattr(torch.jit, "_builtins"):
             # A module that imports the name now keeps this wrapper, so TorchScript must know the wrapper too.
             torch.jit._builtins._register_builtin(wrapper, "aten::has_torch_function")

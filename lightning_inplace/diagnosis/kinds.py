@@ -73,6 +73,11 @@ def is_patchable(fault: Fault) -> bool:
     return not kinds & _FOR_THE_AUTHOR
 
 
+def would_be_patchable(fault: Fault) -> bool:
+    """Whether it might have been mended in a tracked step."""
+    return is_patchable(fault) or (fault.save is not None and fault.save.has_other_history)
+
+
 def why_not_repaired(fault: Fault) -> str:
     """Why `fix=True` lets this fault stand. Empty if it would have been mended, had the step not failed on another."""
     if fault.obstacle:

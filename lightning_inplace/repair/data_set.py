@@ -145,7 +145,7 @@ class DataSet:
             if _undecided.setdefault(untyped, writes[0]) is not writes[0]:
                 fault.obstacle = _DATA_OR_STATE
             return 0
-        may_be_refilled = not is_batch or entries[0].borrowed is not None
+        may_be_refilled = not is_batch or (entries[0].borrowed is not None and not self.is_in_step)
         left = [_target_of(entry, untyped).clone() for entry in entries if may_be_refilled]
         self._due.append(_Due(untyped, entries, left, iteration))
         return sum(viewed_bytes(entry.values.tensor) for entry in entries)
@@ -163,7 +163,9 @@ class DataSet:
         self, storage: Storage, write: Write, is_batch: bool, entries: list[OldValues], iteration: Iteration | None
     ) -> _Verdict:
         place = write.place
-        if not is_batch and (is_spelt_as_state(place) or (storage.owner is Owner.BUFFER and not write.to_part)):
+        is_carried = iteration is not None and iteration.carries_state(write.to_part)
+        is_whole_buffer = storage.owner is Owner.BUFFER and not write.to_part
+        if not is_batch and (is_carried or is_whole_buffer or is_spelt_as_state(place)):
             return _Verdict.KEEP
         if not entries or stores_values(place):
             return _Verdict.UNDECIDED

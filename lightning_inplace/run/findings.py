@@ -11,7 +11,7 @@ from lightning_inplace.diagnosis.audit import audit_of
 from lightning_inplace.diagnosis.carriers import Cause
 from lightning_inplace.diagnosis.conflicts import conflicts_of, distinct, merge, open_silent
 from lightning_inplace.diagnosis.ignoring import is_ignored, pattern_for
-from lightning_inplace.diagnosis.kinds import is_patchable, why_not_repaired
+from lightning_inplace.diagnosis.kinds import why_not_repaired, would_be_patchable
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.errors import InplaceError, version_message
 from lightning_inplace.options import Options
@@ -132,7 +132,7 @@ class Findings:
         reasons = dict.fromkeys(filter(None, map(why_not_repaired, faults if self._options.fix else [])))
         refusals = [f"not repaired: {reason}" for reason in reasons]
         hints = [*evidence.hints, *([_AFTER_END] if self.report.has_ended else [])]
-        if refusals and self._records.level < Level.RECORDED and any(map(is_patchable, faults)):
+        if refusals and self._records.level < Level.RECORDED and any(map(would_be_patchable, faults)):
             hints.append(self.steps_advice)
         error = InplaceError(self.error_text(conflicts, torch_message, [*refusals, *hints]), conflicts, torch_message)
         self._raised += conflicts

@@ -25,6 +25,7 @@ class Iteration:
         loop: Its loop around both. With none, the iteration is over when the frame returns.
         inner_loop: A loop of its around the backward pass alone.
         training_loop: `loop`, or else the nearest in a caller, with the frame that runs it.
+        carried_variable: The one that the write names, if the loop carries it from round to round.
     """
 
     frame: FrameType
@@ -32,6 +33,7 @@ class Iteration:
     loop: Loop | None
     inner_loop: Loop | None
     training_loop: tuple[FrameType, Loop] | None
+    carried_variable: str | None
 
     def is_over(self, running: FrameType | None) -> bool:
         while running is not None and running is not self.frame:
@@ -47,6 +49,12 @@ class Iteration:
             return True
         frame, loop = self.training_loop
         return any(code is frame.f_code and loop in _loops_around(code, offset) for code, offset in place.stack())
+
+    def carries_state(self, is_part: bool) -> bool:
+        """A carried variable is state, unless the caller has passed a part of something larger for it."""
+        code = self.frame.f_code
+        is_parameter = self.carried_variable in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        return self.carried_variable is not None and not (is_parameter and is_part)
 
     def items(self) -> list[object]:
         """What the training loop has taken for this round: its own variables, and what `next` has returned."""
@@ -87,15 +95,13 @@ def _iteration_in(frames: list[FrameType], write: Place, write_offset: int) -> I
     around_write = _loops_around(frame.f_code, write_offset)
     around_backward = _loops_around(frame.f_code, frame.f_lasti)
     common = [loop for loop in around_backward if loop in around_write]
-    if write.innermost == (frame.f_code, write_offset) and (name := _root_name(write)):
-        # The write lasts for as long as its variable does, as when one batch is trained on several times.
-        common = [loop for loop in common if _binds(loop, name)]
-    loop = next(iter(common), None)
+    name = _root_name(write) if common and write.innermost == (frame.f_code, write_offset) else None
+    # The write lasts for as long as its variable does, as when one batch is trained on several times.
+    loop = next((each for each in common if name is None or _binds(each, name)), None)
     inner = around_backward[: around_backward.index(loop)] if loop else []
     outer = ((each, outer) for each in reversed(callers) for outer in _loops_around(each.f_code, each.f_lasti))
-    return Iteration(
-        frame, frame.f_lasti, loop, inner[-1] if inner else None, (frame, loop) if loop else next(outer, None)
-    )
+    training_loop = (frame, loop) if loop else next(outer, None)
+    return Iteration(frame, frame.f_lasti, loop, inner[-1] if inner else None, training_loop, None if loop else name)
 
 
 def is_spelt_as_state(write: Place) -> bool:
@@ -106,16 +112,9 @@ def is_spelt_as_state(write: Place) -> bool:
     name = _root_name(write)
     if name is None:
         return False
-    around = nodes_around(write.innermost)
-    function = next((each for each in around if isinstance(each, (ast.FunctionDef, ast.Lambda))), None)
-    if loops := _loops_around(*write.innermost):
-        if any(_binds(loop, name) for loop in loops):
-            return False
-        if function is None or any(_is_backward(node) for node in ast.walk(loops[-1])):
-            return True
-    return name == "self" or (
-        function is not None and name not in write.innermost[0].co_varnames + write.innermost[0].co_cellvars
-    )
+    code = write.innermost[0]
+    is_in_function = any(isinstance(each, (ast.FunctionDef, ast.Lambda)) for each in nodes_around(write.innermost))
+    return name == "self" or (is_in_function and name not in code.co_varnames + code.co_cellvars)
 
 
 def stores_values(write: Place) -> bool:
@@ -166,10 +165,6 @@ def _binds(loop: Loop, name: str) -> bool:
 
 def _mentions(tree: ast.AST, name: str, use: type[ast.expr_context]) -> bool:
     return any(isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, use) for node in ast.walk(tree))
-
-
-def _is_backward(node: ast.AST) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr.endswith("backward")
 
 
 def _has_line(loop: Loop | None, line: int) -> bool:

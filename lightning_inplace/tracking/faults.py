@@ -1,6 +1,7 @@
 """Describes faults from the records. It returns what it finds, and raises nothing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -55,7 +56,10 @@ def values_have_changed(save: Save) -> bool | None:
 
 def overwritten_fault(ledger: Ledger, save: Save, reader: Reader, backward: BackwardPass | None) -> Fault:
     """For a save that fails the version check."""
-    writes = [write for write in save.later_writes() if write.counted]
+    later = save.later_writes()
+    writes = [write for write in later if write.counted]
+    # An asynchronous collective may move the version only after its call has returned.
+    writes = writes or [replace(write, counted=True) for write in later if write.is_declared]
     fault = _fault_of(ledger, save, reader.node, backward)
     fault.writes, fault.possible, fault.needed_by = writes, not reader.certain, reader.name
     is_part = is_part_of_storage(save)

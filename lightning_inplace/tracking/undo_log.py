@@ -67,6 +67,21 @@ class OldValues:
     borrowed: object
     new_version: int = -1
 
+    def part_at(self, wanted: Geometry) -> Tensor | None:
+        """The old values of another tensor on the storage, if they are all here."""
+        if self.index is not ... or self.geometry is None:
+            return None
+        values = self.values.read()
+        if wanted == self.geometry:
+            return values
+        offset, shape, strides = wanted
+        start = offset - self.geometry[0]
+        last = start + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        is_inside = (
+            values.is_contiguous() and values.stride() == self.geometry[2] and 0 <= start <= last < values.numel()
+        )
+        return values.as_strided(shape, strides, start) if is_inside else None
+
     def write_into(self, tensor: Tensor) -> None:
         """`tensor` has the target's shape."""
         if self.index is ...:
@@ -151,9 +166,10 @@ class UndoLog:
         # A write such as `unsqueeze_` changes the saved tensor's own shape.
         geometry = next((each.geometry for each in later if each.identity == identity_of(saved)), geometry_of(saved))
         first = later[0]
-        is_whole_copy = first.geometry == geometry and first.index is ... and first.version == saved_version
-        if is_whole_copy and (first.had_history or before == after):  # what has a history is no alias from `.data`
-            return first.values.read()
+        # What has a history is no alias from `.data`, whose version would be another.
+        is_first_enough = first.version == saved_version and (first.had_history or before == after)
+        if is_first_enough and geometry is not None and (values := first.part_at(geometry)) is not None:
+            return values
         if before != after:
             return None
         with without_dispatch_modes():

@@ -156,6 +156,16 @@ def test_it_is_repaired_in_the_tracked_steps_and_after_them(front_end, fault):
     assert list(Path("out").glob("events.out.tfevents.*"))
 
 
+@in_each_front_end(faults.REPAIRABLE)
+def test_it_is_repaired_with_no_tracked_step(front_end, fault):
+    watch = fault is faults.ReusedScratch  # only the watch sees `out=`
+    state = front_end(fault, False, steps=0, fix=True, watch=watch)
+    torch.testing.assert_close(state, twin(front_end, fault), rtol=0, atol=0)
+    report = Report.load("out")
+    assert_located(report.conflicts, fault)
+    assert (report.status, report.tracked_batches, report.error) == ("repaired", 0, "")
+
+
 @in_each_front_end(faults.FOR_THE_AUTHOR)
 def test_what_only_the_author_can_decide_is_not_repaired(front_end, fault):
     with pytest.raises((InplaceError, CommandFailed), match=r"not\s+repaired"):

@@ -146,13 +146,13 @@ def test_repaired_gradients_equal_finite_differences(source, steps):
     torch.testing.assert_close(model.gradients, [finite_differences(Program(source))] * 2, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("steps", [1, None])
+@pytest.mark.parametrize(("steps", "watch"), [(None, True), (1, True), (0, True), (0, False)])
 @settings(max_examples=150, **seeded)
 @given(programs())
-def test_gradients_repaired_by_track_equal_finite_differences(steps, source):
+def test_gradients_repaired_by_track_equal_finite_differences(steps, watch, source):
     model, gradients = Program(source), []
     optimizer = model.configure_optimizers()
-    with track(model, fix=True, steps=steps) as tracker:
+    with track(model, fix=True, steps=steps, watch=watch) as tracker:
         for _ in range(3):
             optimizer.zero_grad()
             model().backward()
