@@ -1,6 +1,7 @@
 """Tells the other ranks what this one has found, and takes in what they have."""
 
 from lightning_inplace.gaps import Gaps
+from lightning_inplace.options import Options
 from lightning_inplace.run.findings import Findings
 from lightning_inplace.run.publishing import Output
 from lightning_inplace.run.ranks import Ranks, RankUpdate
@@ -9,7 +10,8 @@ from lightning_inplace.run.ranks import Ranks, RankUpdate
 class Exchange:
     """With no process group, every method does nothing."""
 
-    def __init__(self, findings: Findings, ranks: Ranks, output: Output, gaps: Gaps) -> None:
+    def __init__(self, findings: Findings, ranks: Ranks, output: Output, gaps: Gaps, options: Options) -> None:
+        self._options = options
         self._findings = findings
         self.ranks = ranks
         self._output = output
@@ -31,7 +33,8 @@ class Exchange:
     def send(self, error: str = "") -> None:
         if self.ranks.rank is None:
             return
-        findings, patching = self._findings, self._findings.patching
+        findings = self._findings
+        patching = findings.patching
         update = RankUpdate(self.ranks.rank, findings.unsent, dict(patching.patches.rules), error=error)
         update.gaps = [gap for gap in self._gaps.sentences if gap not in self._gaps_shared]
         self._gaps_shared.update(update.gaps)
@@ -42,14 +45,17 @@ class Exchange:
         elif patching.patches.uncommitted or update.conflicts:
             with self._gaps.guarding("make fix.diff"):
                 update.plan = patching.source_fix.plan(patching.patches.rules)
-        self.ranks.send(update)
+        self.ranks.send(update, withholds=bool(findings.late_repairs))
 
     def receive(self) -> bool:
         """False if the other ranks cannot be reached."""
         if self.ranks.rank is None:
             return False
         self.ranks.leaders_word()  # asked for now, since the group may be gone when it is needed
-        updates = self.ranks.receive()
+        report = self._findings.report
+        if report.has_ended and not report.error:
+            self.ranks.wait_for_late_repairs()
+        updates = self.ranks.receive(waits=report.has_ended or self._options.tracks(self._findings.next_step - 1))
         for update in updates or ():
             if update.error:
                 self._failed_ranks.setdefault(update.rank, update.error)

@@ -54,7 +54,10 @@ class Ranks:
         self._has_announced = False
         self._announced_keys: set[object] = set()
         self._last_poll = monotonic()
-        self._attempt = self._received = self._given_up_on = 0
+        self._is_withholding = False
+        self._attempt = 0
+        self._received = 0
+        self._given_up_on = 0
         self._first_ranks_word: list[Any] = []
 
     def join(self) -> bool:
@@ -79,8 +82,10 @@ class Ranks:
             # A rank that had no part in the earlier attempt learns of the new one only from the others.
             if (attempt := count_of(store, "attempt")) != self._attempt:
                 self._attempt = attempt
-                self._received = self._given_up_on = 0
-                word, self._first_ranks_word = self._first_ranks_word, []
+                self._received = 0
+                self._given_up_on = 0
+                word = self._first_ranks_word
+                self._first_ranks_word = []
                 if self.rank == 0 and word:
                     self.lead(*word)
         return job_store(f"{self._prefix}/{self._attempt}/{topic}")
@@ -121,23 +126,29 @@ class Ranks:
     def owes_news(self) -> bool:
         return self._has_announced
 
-    def send(self, news: RankUpdate) -> None:
+    def send(self, news: RankUpdate, withholds: bool = False) -> None:
+        """`withholds` says that this rank has a late repair, which it will tell of in a few batches or at its end."""
         self.announce()
         self._has_announced = False
         if (store := self.store()) is not None:
             with suppress(RuntimeError):
                 append_to(store, "news", news)
+                store.add("withholding", withholds - self._is_withholding)
+                self._is_withholding = withholds
                 store.add("sent", 1)
                 store.add("failed", 1 if news.error else 0)
 
-    def receive(self) -> list[RankUpdate] | None:
-        """The news since the last call, this rank's own included. None if the store cannot be reached."""
+    def receive(self, waits: bool = True) -> list[RankUpdate] | None:
+        """The news since the last call, this rank's own included. None if the store cannot be reached.
+
+        It `waits` for news that was announced. That is for ranks in step, since one that is ahead waits for this one.
+        """
         if (store := self.store()) is not None:
             with suppress(RuntimeError):
                 if not store.check(["announced"]):
                     return []
                 announced = count_of(store, "announced")
-                if not wait_until(
+                if waits and not wait_until(
                     lambda: count_of(store, "sent") + self._given_up_on >= announced, _NEWS_PATIENCE_SECONDS
                 ):
                     self._given_up_on = announced - count_of(store, "sent")
@@ -147,6 +158,18 @@ class Ranks:
                 self._received += len(news)
                 return news
         return None
+
+    def wait_for_late_repairs(self) -> None:
+        """For the first rank at the end of its run, when the others are ending theirs."""
+        if self.rank == 0 and (store := self.store()) is not None:
+            with suppress(RuntimeError):
+                wait_until(
+                    lambda: (
+                        count_of(store, "sent") + self._given_up_on >= count_of(store, "announced")
+                        and count_of(store, "withholding") <= 0
+                    ),
+                    _NEWS_PATIENCE_SECONDS,
+                )
 
     def wait_for_other_failures(self) -> None:
         """The launcher kills every rank once one exits, and most faults hit all ranks at about the same time."""
@@ -175,7 +198,8 @@ def count_of(store: Any, key: str) -> int:
 
 def wait_until(is_over: Callable[[], bool], patience: float) -> bool:
     """False if `patience` seconds pass first."""
-    began, pause = monotonic(), 0.0002
+    began = monotonic()
+    pause = 0.0002
     while not is_over():
         if monotonic() - began > patience:
             return False

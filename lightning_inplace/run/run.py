@@ -92,7 +92,7 @@ class Run:
         self.recorders = Recorders(options, self.records)
         self.findings = Findings(options, front_end, self.recorders)
         self.output = Output(front_end, self.ranks)
-        self._exchange = Exchange(self.findings, self.ranks, self.output, self.records.gaps)
+        self._exchange = Exchange(self.findings, self.ranks, self.output, self.records.gaps, options)
         passes = BackwardPasses(self.recorders, self.findings, self._exchange, options.check_silent)
         self.recorders.listeners += [*listeners, passes]
         self.recorders.recorder.explain = self.findings.explain
