@@ -5,7 +5,7 @@ Any edit that the advice spells out comes from the caller, who has had it proved
 
 import ast
 
-from lightning_inplace.diagnosis.kinds import is_flagged, spelling_of
+from lightning_inplace.diagnosis.kinds import is_flagged, is_write_to_a_piece, spelling_of
 from lightning_inplace.report import Kind
 from lightning_inplace.source.operators import written_expression
 from lightning_inplace.source.syntax import nodes_around
@@ -182,13 +182,13 @@ def _for_refused(kind: Kind, fault: Fault, write: Write, edit: str) -> str:
         return f"{no_grad}, before the forward pass.\nTo compute with it and leave it as it is, write to a clone of it."
     if edit:
         lines = [edit]
-    elif is_flagged(write):
+    elif is_flagged(write) and (write.to_leaf or not is_write_to_a_piece(fault)):
         lines = [f"set inplace=False here. {sees_it.replace('copy', 'result')}"]
     elif kind is Kind.PROTECTED_VIEW:
         lines = [
             "take this piece by indexing or `narrow`, with gradients on. Such a view may be written, and the write "
             "still reaches the whole tensor.",
-            "A write to a `.clone()` ends the error too, but whatever reads the original would no longer see it.",
+            "Writing out of place or to a `.clone()` ends the error too, but whatever reads the whole would miss it.",
         ]
     else:
         lines = [f"{copy}. {sees_it}"]

@@ -120,7 +120,7 @@ class Findings:
 
     def explain(self, faults: list[Fault], torch_message: str, failed: FailedPass | None) -> InplaceError:
         """The error for a step that has failed. What was mended earlier in the same pass is part of the diagnosis."""
-        if self._recorders.layout is None:
+        if self._records.level is not Level.TRACKED:
             self._recorders.label_batch(self._recorders.repairer.data_set.batch)
         evidence = diagnose_failure(self._recorders, self.sites, faults, torch_message, failed)
         faults, is_new = evidence.faults, self.patching.is_new

@@ -6,7 +6,7 @@ from lightning_inplace.diagnosis.kinds import is_patchable
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.repair import stored
-from lightning_inplace.repair.diff.source_fix import SourceFix
+from lightning_inplace.repair.diff.source_fix import SourceFix, data_rule
 from lightning_inplace.repair.diff.unified_diff import Diff
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.repairer import Repair
@@ -14,7 +14,7 @@ from lightning_inplace.repair.rules import Rule, rule_for
 from lightning_inplace.report import Action
 from lightning_inplace.run.recorders import Recorders
 from lightning_inplace.source.source_file import Unprovable
-from lightning_inplace.tracking.records import Fault, Level, Owner
+from lightning_inplace.tracking.records import Fault, Level
 
 
 class Patching:
@@ -25,7 +25,7 @@ class Patching:
         self._records = recorders.records
         self._sites = sites
         self.patches = PatchSet()
-        self.source_fix = SourceFix(self._records.names)
+        self.source_fix = SourceFix(self._records)
         self._resumed: dict[Rule, int] = {}
         self._reported: set[Rule] = set()  # the rules whose faults need no new conflict on this rank
 
@@ -56,7 +56,7 @@ class Patching:
             rules[rule] = rules.get(rule, 0) + (0 if id(repair.cost) in paid else repair.cost.nbytes)
             paid.add(id(repair.cost))
             if repair.fault in on_data:
-                rules[_data_rule(rule)] = rules.get(_data_rule(rule), 0) + on_data[repair.fault]
+                rules[data_rule(rule)] = rules.get(data_rule(rule), 0) + on_data[repair.fault]
         return {rule: max(nbytes, 0) for rule, nbytes in rules.items()}
 
     def expect_again(self, faults: list[Fault]) -> None:
@@ -75,7 +75,7 @@ class Patching:
             self.patches.add(rule, extra_bytes)
         self._reported.update(rules)
         pairs = [(rule_for(fault, self._sites), fault) for fault in faults]
-        self.source_fix.add_evidence(pairs, self._recorders.trace, self._recorders.layout)
+        self.source_fix.add_evidence(pairs, self._recorders.trace, self._recorders.repairer.data_set.batch)
 
     def rollback(self) -> None:
         self._reported -= self.patches.uncommitted.keys()
@@ -83,12 +83,10 @@ class Patching:
 
     def advice(self, faults: list[Fault]) -> dict[Fault, str]:
         """The edit for each fault that a patch can mend. A refused write has one only once the step has run on."""
-        layout = self._recorders.layout
         pairs = [(rule_for(fault, self._sites), fault) for fault in faults if is_patchable(fault) and fault.writes]
         pairs = [(rule, fault) for rule, fault in pairs if fault.save is not None or rule in self.patches.rules]
-        on_batch = [rule for rule, fault in pairs if layout and fault.save and fault.save.storage.owner is Owner.BATCH]
-        rules = [*self.patches.rules, *map(_data_rule, on_batch)]
-        return self.source_fix.advice(pairs, rules, self._recorders.trace, layout) if pairs else {}
+        batch = self._recorders.repairer.data_set.batch
+        return self.source_fix.advice(pairs, self.patches.rules, self._recorders.trace, batch) if pairs else {}
 
     def diff(self) -> Diff | str:
         """Or else why there is none."""
@@ -98,7 +96,3 @@ class Patching:
             except Unprovable as obstacle:
                 return str(obstacle)
         return "making it failed"
-
-
-def _data_rule(rule: Rule) -> Rule:
-    return Rule(Action.COPY_BATCH.value, rule.write, site=rule.site)

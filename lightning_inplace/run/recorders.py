@@ -11,7 +11,6 @@ from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace.options import Options
 from lightning_inplace.profiling.profiler import Profiler
 from lightning_inplace.repair.batch import BatchContents
-from lightning_inplace.repair.diff.batch import BatchLayout
 from lightning_inplace.repair.repairer import Repairer
 from lightning_inplace.source.trace import Trace, Tracer
 from lightning_inplace.tracking import routing
@@ -34,7 +33,6 @@ class Recorders:
         listeners: They hear of each module call and backward pass that is intercepted.
         interception: The one that is active, if any.
         latest: That one, or else the last.
-        layout: That of the batch, in a tracked step whose batch is known.
     """
 
     def __init__(self, options: Options, records: Records) -> None:
@@ -48,7 +46,6 @@ class Recorders:
         self.listeners: list[Listener] = []
         self.interception: Interception | None = None
         self.latest: Interception | None = None
-        self.layout: BatchLayout | None = None
         self._tracer = Tracer(records.ledger, records.names)
         self._check_silent = options.check_silent
         self._late_level = Level.WATCHED if options.watch else Level.TRAPPED if options.fix else Level.OFF
@@ -96,7 +93,6 @@ class Recorders:
         """Marks the batch's storages, so that a write to one is told from any other. Returns its tensors."""
         contents = BatchContents.of(batch)
         self.records.ledger.label_batch(contents.tensors, contents.array_addresses())
-        self.layout = None if batch is None else BatchLayout.of(batch, self.records.ledger)
         return contents.tensors
 
     def track(self, frame: FrameType | None, root: ModuleInfo | None, observers: Sequence[Observer]) -> None:

@@ -11,8 +11,10 @@ from lightning_inplace.source.program import Program
 from lightning_inplace.source.trace import Execution, storages_in
 from lightning_inplace.tracking.records import Storage
 
-_HOLD_NO_ALIAS = {"device", "dim", "dtype", "item", "ndim", "numel", "requires_grad", "shape", "size"}
+HOLD_NO_ALIAS = {"device", "dim", "dtype", "item", "ndim", "numel", "requires_grad", "shape", "size"}
 _VIEWS = {"T", "mT"}
+SPLITS = {"chunk", "split", "split_with_sizes", "unbind"}
+_OVERLAPPING = {"expand", "expand_as", "broadcast_to", "unfold", "as_strided"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp, ast.Module)
 _REPEATS = (ast.ListComp, ast.SetComp, ast.DictComp)
 
@@ -22,10 +24,16 @@ def mentions(name: str, tree: ast.AST) -> list[ast.Name]:
 
 
 class Ownership:
-    """Answers whether anything but one expression, name or argument can reach a storage."""
+    """Answers whether anything but one expression, name or argument can reach a storage.
 
-    def __init__(self, program: Program, private_parameter: tuple[ast.AST, str] | None = None) -> None:
-        self._program, self._private_parameter = program, private_parameter
+    With `of_pieces`, it asks only about one piece's values, which the other pieces of the same split do not reach.
+    """
+
+    def __init__(
+        self, program: Program, private_parameter: tuple[ast.AST, str] | None = None, of_pieces: bool = False
+    ) -> None:
+        self._program, self._private_parameter, self._of_pieces = program, private_parameter, of_pieces
+        self._locals: dict[tuple[str, ast.AST], bool] = {}
         self._variants: dict[ast.AST, Ownership] = {}
         self._readers: dict[tuple[CodeType, int], bool] = {}
         self._verdicts: dict[tuple[ast.expr, int | None], bool] = {}
@@ -126,7 +134,9 @@ class Ownership:
         origin = program.origin(result)
         if run.forward is not None:
             return index is None and self._returns_private(run)
-        if origin in run.exposed or [program.origin(each) for each in storages_in(run.result)].count(origin) > 1:
+        is_piece = self._of_pieces and index is not None and run.place.op in SPLITS
+        is_shared = [program.origin(each) for each in storages_in(run.result)].count(origin) > 1
+        if origin in run.exposed or (is_shared and not is_piece) or (self._of_pieces and run.place.op in _OVERLAPPING):
             return False
         if origin.born >= run.place.serial:
             return True
@@ -199,8 +209,11 @@ class Ownership:
     def _is_local(self, name: str, statement: ast.stmt) -> bool:
         """True if no other function can read the variable that the statement knows by this name."""
         scope = self._scope_of(statement)
-        if not isinstance(scope, (ast.FunctionDef, ast.Module)):
-            return False
+        if (name, scope) not in self._locals:
+            self._locals[name, scope] = isinstance(scope, (ast.FunctionDef, ast.Module)) and self._is_own(name, scope)
+        return self._locals[name, scope]
+
+    def _is_own(self, name: str, scope: ast.AST) -> bool:
         declared = (node.names for node in ast.walk(scope) if isinstance(node, (ast.Global, ast.Nonlocal)))
         if any(name in names for names in declared):
             return False
@@ -257,8 +270,8 @@ class Ownership:
             return not isinstance(user.op, ast.UAdd)  # `+x` is x itself
         if isinstance(user, (ast.BinOp, ast.Compare, ast.Expr, ast.If, ast.While)):
             return True
-        if isinstance(user, ast.Attribute) and user.attr in _HOLD_NO_ALIAS | _VIEWS:
-            return user.attr in _HOLD_NO_ALIAS or self._leaves_no_alias(user)
+        if isinstance(user, ast.Attribute) and user.attr in HOLD_NO_ALIAS | _VIEWS:
+            return user.attr in HOLD_NO_ALIAS or self._leaves_no_alias(user)
         if isinstance(user, (ast.Attribute, ast.keyword, ast.List, ast.Tuple)):
             user = program.parents[user]
         runs = program.runs_at(user)

@@ -1,7 +1,5 @@
 """Programs on which the obvious edit ends the error and trains the wrong thing."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from following import corrected, edits_in, failure, followed, outcome, run, written
@@ -122,16 +120,16 @@ loss.backward()
 """
 
 
-def test_a_piece_that_a_container_holds_is_repaired_without_a_diff():
+def test_a_piece_that_a_container_holds_becomes_a_slice():
     source = PIECES
     by_slices = "whole = layer(inputs); left, right = whole[:, :2], whole[:, 2:].clone()"
     expected = run(corrected(source, ("left, right = layer(inputs).chunk(2, 1)", by_slices)))
     assert not edits_in(failure(written(source)).conflicts[0].advice)
-    with track(fix=True, dirpath="out"):
+    with track(fix=True) as tracker:
         repaired = run(written(source))
     torch.testing.assert_close(repaired["loss"], expected["loss"])
     torch.testing.assert_close(repaired["layer"].weight.grad, expected["layer"].weight.grad)
-    assert not Path("out/fix.diff").exists()
+    assert "left, right = layer(inputs).tensor_split(2, 1)" in tracker.report.diff
 
 
 def test_a_line_that_would_draw_other_data_says_so():

@@ -84,12 +84,50 @@ def test_the_message_shows_the_line_that_made_the_piece(cut, write):
     assert WRITES[write][0] in message
 
 
-def test_a_write_to_a_piece_is_not_repaired_if_the_whole_is_read_afterwards():
-    # A copy of the piece would hide the write from `both`.
-    source = training("both = self.first(x)", "query, key = both.chunk(2, 1)", "query *= 0.5", "return both")
-    with pytest.raises(RuntimeError, match="inplace"), track(fix=True, profile=False) as tracker:
+BY_INDEX = "both[:, :2], both[:, 2:]"
+
+
+@pytest.mark.parametrize(
+    ("cut", "slices"),
+    [
+        ("both.chunk(2, 1)", "both.tensor_split(2, 1)"),
+        ("both.split(2, dim=1)", "both.tensor_split([2], dim=1)"),
+        ("torch.split(both, (2, 2), 1)", "torch.tensor_split(both, [2], 1)"),
+    ],
+)
+@pytest.mark.parametrize("write", ["query *= 0.5", "nn.functional.relu(query, inplace=True)"])
+def test_pieces_become_slices_if_the_whole_is_read_afterwards(cut, slices, write):
+    source = training("both = self.first(x)", f"query, key = {cut}", write, "return both")
+    assert repaired_and_edited(source, (cut, BY_INDEX)) == [f"query, key = {slices}"]
+
+
+def test_a_reader_of_the_whole_that_has_not_run_still_sees_the_write():
+    forward = ["both = self.first(x)", "query, key = both.chunk(2, 1)", "query *= 0.5"]
+    source = training(*forward, "return query if self.training else both")
+    assert repaired_and_edited(source, ("both.chunk(2, 1)", BY_INDEX)) == ["query, key = both.tensor_split(2, 1)"]
+
+
+def test_writes_to_two_pieces_are_both_edited():
+    source = training(CUTS["chunk"], "query *= 0.5; key += 1", "return self.last(query * key)")
+    edit = "query = query * 0.5; key = key + 1"
+    assert repaired_and_edited(source, ("query *= 0.5; key += 1", edit)) == [edit]
+
+
+@pytest.mark.parametrize("call", ["nn.functional.relu(query, inplace=True)", "self.act(query)"])
+def test_a_flagged_call_on_a_piece_that_nothing_else_reads_is_switched(call):
+    source = training(CUTS["chunk"], f"return self.last({call} * key)")
+    if call.startswith("self"):
+        source = source.replace("__init__()\n", "__init__()\n        self.act = nn.ReLU(inplace=True)\n")
+    (line,) = repaired_and_edited(source, ("inplace=True", "inplace=False"))
+    assert "inplace=False" in line
+
+
+def test_pieces_that_cannot_surely_be_written_as_slices_get_no_diff():
+    source = training("both = self.first(x)", "a, b, c, d = both.chunk(4, 1)", "a *= 0.5", "return both")
+    with track(fix=True, profile=False) as tracker:
         run(written(source))
-    assert (tracker.report.status, tracker.report.diff) == ("failed", "")
+    assert (tracker.report.status, tracker.report.diff) == ("repaired", "")
+    assert "`narrow`" in tracker.report.conflicts[0].advice
 
 
 LIBRARY = """

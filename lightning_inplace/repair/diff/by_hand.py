@@ -24,18 +24,19 @@ def _instruction(rule: Rule, saved_in_hooks: set[Rule], names: Names) -> str | N
     if rule.action == Action.COPY_VIEW:
         return f"# by hand: take the piece that {where} writes to by indexing or narrow"
     if rule.action == Action.COPY_BATCH:
-        return f"# by hand: clone the data that {where} overwrites, where the step takes it"
+        return f"# by hand: if {where} overwrites data, clone that where the step takes it"
     if rule.save is None:
         return None
     saver = names.module(rule.save.module) if rule.save.module else None
     if saver is not None and not rule.save_is_compiled and not (rule in saved_in_hooks and has_forward_hooks(saver)):
-        return _with_module("copy_saved_tensors({})", rule.save.module, names)
+        return _copying(rule.save.module, names)
     origin = f"{rule.save.op} at {rule.save.filename}:{rule.save.line}" if rule.save.line else rule.save.op
     return f"# by hand: make {where} write to a clone of the tensor that {origin} saves"
 
 
-def _with_module(template: str, name: str, names: Names) -> str:
+def _copying(name: str, names: Names) -> str:
     root, _, path = name.partition(".")
     if not names.is_root(root):
-        return template.format(f'model.get_submodule("{name}")')
-    return template.format(f'model.get_submodule("{path}")' if path else "model") + f"  # model is the {root}"
+        return f'copy_saved_tensors(model.get_submodule("{name}"))'
+    module = f'model.get_submodule("{path}")' if path else "model"
+    return f"copy_saved_tensors({module})  # model is the {root}"

@@ -17,12 +17,12 @@ class Change(Enum):
 
     SET_FALSE = auto()
     DROP_UNDERSCORE = auto()  # x.mul_(y) -> x.mul(y)
+    SLICE = auto()  # x.split(2) -> x.tensor_split(2)
     CLONE = auto()
-    CLONE_UNLESS_NONE = auto()
+    REPLACE = auto()
     EXPAND = auto()  # x += y -> x = x + y
     BIND = auto()  # an expression statement gets `text = ` in front
     INSERT_BEFORE = auto()
-    INSERT_AFTER = auto()
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Overwrites:
     """Chooses the cheapest edit for a hazard that is sure to keep every forward value."""
 
     def __init__(self, program: Program, ownership: Ownership) -> None:
-        self._program, self._ownership = program, ownership
+        self.program, self._ownership = program, ownership
 
     def edits_for(self, hazard: Hazard) -> list[Edit]:
         ways = [self._out_of_place, self._clone_result, self._clone_operands, self._clone_before_write]
@@ -57,8 +57,13 @@ class Overwrites:
                 obstacle = reason
         raise obstacle
 
+    def away_from(self, storage: Storage, write: Write) -> list[Edit]:
+        """Makes the write leave the storage alone. Empty if other code might then miss it."""
+        hazard = Hazard(write.place, storage, None, [write])
+        return self._out_of_place(hazard) or self._clone_before_write(hazard, is_saved=False)
+
     def _out_of_place(self, hazard: Hazard) -> list[Edit]:
-        program, ownership, write = self._program, self._ownership, hazard.writes[0]
+        program, ownership, write = self.program, self._ownership, hazard.writes[0]
         node = program.node_of(write.place)
         runs = program.runs_at(node)
         traits = [run.traits for run in runs]
@@ -100,12 +105,10 @@ class Overwrites:
         if node is None or run is None or run.last_serial is None or run.result is not hazard.storage:
             return []
         written_after = hazard.writes[0].place.serial > run.last_serial
-        return (
-            [edit_of(self._program, node, Change.CLONE)] if written_after and self._ownership.is_private(node) else []
-        )
+        return [edit_of(self.program, node, Change.CLONE)] if written_after and self._ownership.is_private(node) else []
 
     def _clone_operands(self, hazard: Hazard) -> list[Edit]:
-        program, node = self._program, self._saver(hazard)
+        program, node = self.program, self._saver(hazard)
         if node is None or hazard.run is None or self._may_be_recomputed(hazard):
             return []
         operands = program.carriers(node, hazard.run, hazard.storage) or []
@@ -138,17 +141,18 @@ class Overwrites:
 
     def _clone_of(self, operand: ast.expr, saver: ast.expr) -> Edit:
         """Other steps may pass None or a number, which has no `clone`. A call's first operand is always a tensor."""
-        program = self._program
+        program = self.program
         is_first = isinstance(saver, ast.Call) and operand in (*saver.args[:1], getattr(saver.func, "value", None))
+        text = ast.unparse(operand)
         others = set() if is_first else other_types(operand, program)
         if not others or (others == {NoneType} and not isinstance(saver, ast.Call)):
             return edit_of(program, operand, Change.CLONE)
         if others == {NoneType} and not any(isinstance(each, ast.Call) for each in ast.walk(operand)):
-            return edit_of(program, operand, Change.CLONE_UNLESS_NONE, ast.unparse(operand))
-        raise Unprovable(f"`{ast.unparse(operand)}` may not be a tensor in every step")
+            return edit_of(program, operand, Change.REPLACE, f"None if {text} is None else {text}.clone()")
+        raise Unprovable(f"`{text}` may not be a tensor in every step")
 
-    def _clone_before_write(self, hazard: Hazard) -> list[Edit]:
-        program = self._program
+    def _clone_before_write(self, hazard: Hazard, is_saved: bool = True) -> list[Edit]:
+        program = self.program
         node = program.node_of(hazard.writes[0].place)
         writers = [run for run in program.runs_at(node) if run.place.op != "__getitem__"]
         if node is None or not writers or not all(run.traits.copy_keeps_graph for run in writers):
@@ -156,7 +160,7 @@ class Overwrites:
         statement, target = program.statement_of(node), getattr(node, "target", getattr(node, "func", node))
         while isinstance(target, (ast.Subscript, ast.Attribute)):
             target = target.value
-        if not isinstance(target, ast.Name) or program.happens_within(hazard.place, statement):
+        if not isinstance(target, ast.Name) or (is_saved and program.happens_within(hazard.place, statement)):
             return []
         simple = isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr))
         if not (simple and self._ownership.is_sole(target.id, statement)):
@@ -165,11 +169,11 @@ class Overwrites:
 
     def _saver(self, hazard: Hazard) -> ast.expr | None:
         run = hazard.run
-        node = self._program.node_of(run.place if run else hazard.place)
-        if run is None or run not in self._program.runs_at(node):
+        node = self.program.node_of(run.place if run else hazard.place)
+        if run is None or run not in self.program.runs_at(node):
             return None
         # The patch also copies what the line's other branch saves.
-        if node is not None and any(isinstance(each, ast.IfExp) for each in self._program.ancestors(node)):
+        if node is not None and any(isinstance(each, ast.IfExp) for each in self.program.ancestors(node)):
             return None
         # A compiler drops a clone that its own graph has no use for.
         if run.place.compiled and not all(write.place.compiled for write in hazard.writes):

@@ -1,51 +1,57 @@
-"""The edit for a refused write to a piece from `chunk`, `split` or `unbind`."""
+"""Finds where a piece comes from, and makes slices of those from `chunk` or `split`."""
 
 import ast
-import re
+from dataclasses import replace
+from itertools import accumulate
 
 from lightning_inplace.repair.diff.edits import Change, Edit, edit_of
-from lightning_inplace.source.operators import written_expression
-from lightning_inplace.source.ownership import mentions
+from lightning_inplace.source.ownership import SPLITS
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import Unprovable
-from lightning_inplace.source.statements import key_of
-from lightning_inplace.source.syntax import assignments_in
-from lightning_inplace.tracking.records import Write
-
-_SPLITS = re.compile("chunk|split|unbind")
+from lightning_inplace.source.trace import Execution, storages_in
+from lightning_inplace.tracking.positions import span_of
+from lightning_inplace.tracking.records import Storage, Write
 
 
-def piece_edits(program: Program, write: Write) -> list[Edit]:
-    """Gives the variable a tensor of its own, as the patch does. A run in which nothing read the original proves it."""
-    node, target = program.node_of(write.place), written_expression(write.place)
-    runs = program.runs_at(node)
-    if node is None or target is None:
-        raise Unprovable("the piece that it writes to has no name")
-    statement, name = program.statement_of(node), ast.unparse(target)
-    _require_one_name(program, statement, name)
-    is_arithmetic = isinstance(getattr(node, "op", None), (ast.Add, ast.Sub, ast.Mult, ast.Div))
-    if (
-        isinstance(node, ast.AugAssign)
-        and isinstance(node.target, ast.Name)
-        and is_arithmetic
-        and runs
-        and all(run.traits.keeps_dtype for run in runs)
-    ):
-        return [edit_of(program, node, Change.EXPAND)]
-    return [edit_of(program, statement, Change.INSERT_BEFORE, f"{name} = {name}.clone()")]
+def split_behind(program: Program, write: Write) -> tuple[Storage, Execution, list[Write]]:
+    """The storage of the piece that is written to, the call that split it, and each line's write since."""
+    for trace in program.traces:
+        for storage, writes in trace.writes.items():
+            if any(each.place is write.place for each in writes):
+                splits = [run for run in trace.runs if run.place.op in SPLITS and storage in storages_in(run.result)]
+                if len({run.place.key for run in splits}) == 1:
+                    later = {each.place.key: each for each in writes if each.serial > splits[0].place.serial}
+                    return storage, splits[0], list(later.values())
+    raise Unprovable("the source does not show which line made the piece")
 
 
-def _require_one_name(program: Program, statement: ast.stmt, name: str) -> None:
-    """The patch changes the object itself, so a second name for it, or a caller's, would see the write."""
-    scope = next(each for each in program.ancestors(statement) if isinstance(each, (ast.FunctionDef, ast.Module)))
-    values = [value for target, value in assignments_in(scope) if mentions(name, target)]
-    is_made_here = any(isinstance(each, ast.Call) and _SPLITS.search(key_of(each.func)) for each in values)
-    start = statement.lineno, statement.col_offset
-    earlier = [each for each in mentions(name, scope) if (each.lineno, each.col_offset) < start]
-    is_passed_on = any(isinstance(each.ctx, ast.Load) and not _only_reads(program.parents[each]) for each in earlier)
-    if not is_made_here or is_passed_on or not isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr)):
-        raise Unprovable(f"other code may hold `{name}` too")
+def slice_edits(program: Program, split: Execution) -> list[Edit]:
+    """`tensor_split` returns plain slices, which may be written to. It is given where to cut, and not how much."""
+    call = program.node_of(split.place)
+    statement = program.parents[call] if call and program.runs_at(call) else None
+    match statement:
+        case ast.Assign([ast.Tuple(targets)], ast.Call(ast.Attribute(whole, method), arguments) as call):
+            size = next(iter(arguments if whole in program.operands(call, split) else arguments[1:]), None)
+            count = 0 if any(isinstance(each, ast.Starred) for each in targets) else len(targets)
+            # Into more than two, `chunk` cuts an uneven length otherwise.
+            if method == "chunk" and getattr(size, "value", None) == 2:
+                return [edit_of(program, call, Change.SLICE)]
+            if method == "split" and size and (sizes := _sizes(size, count)):
+                cuts = f"[{', '.join(accumulate(sizes[:-1], _sum))}]"
+                edit = edit_of(program, size, Change.REPLACE, cuts)
+                if isinstance(size, ast.Tuple):  # libcst leaves its brackets out of its span
+                    first, last = span_of(size.elts[0]), span_of(size.elts[-1])
+                    edit = replace(edit, span=(first[0], last[1], first[2], last[3]))
+                return [edit_of(program, call, Change.SLICE), edit]
+    raise Unprovable("other code may read the whole that the piece is part of")
 
 
-def _only_reads(user: ast.AST) -> bool:
-    return isinstance(user, (ast.BinOp, ast.Compare)) or getattr(user, "attr", "") in ("shape", "size", "dtype")
+def _sizes(size: ast.expr, count: int) -> list[str]:
+    """Empty unless the source shows each. A name may stand for one size or for a list of them."""
+    items = size.elts if isinstance(size, (ast.List, ast.Tuple)) else [size] * count * isinstance(size, ast.Constant)
+    is_simple = all(isinstance(each, (ast.Constant, ast.Name, ast.Attribute)) for each in items)
+    return [ast.unparse(each) for each in items] if is_simple and len(items) > 1 else []
+
+
+def _sum(left: str, right: str) -> str:
+    return str(int(left) + int(right)) if (left + right).isdecimal() else f"{left} + {right}"

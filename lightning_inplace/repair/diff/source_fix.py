@@ -1,14 +1,17 @@
 """Gathers the evidence of each repaired batch, and makes one diff for all the patches of a run."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import TYPE_CHECKING
 
-from lightning_inplace.repair.diff.batch import BatchLayout, batch_edits
 from lightning_inplace.repair.diff.by_hand import instructions_for
+from lightning_inplace.repair.diff.data import MAY_BE_DATA, DataCopy
 from lightning_inplace.repair.diff.edits import Edit
 from lightning_inplace.repair.diff.overwrites import Hazard, Overwrites
-from lightning_inplace.repair.diff.pieces import piece_edits
+from lightning_inplace.repair.diff.pieces import slice_edits, split_behind
 from lightning_inplace.repair.diff.switches import argument_edit, clone_at_call, constructor_edits
 from lightning_inplace.repair.diff.unified_diff import Diff, diff_of
 from lightning_inplace.repair.diff.wording import in_words
@@ -20,46 +23,66 @@ from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import NO_FILE, Unprovable
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.text import location
-from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.records import Fault, Owner, Save, Write
+from lightning_inplace.tracking.records import Fault, Owner, Storage, Write
+from lightning_inplace.tracking.state import Records
+
+if TYPE_CHECKING:
+    from lightning_inplace.repair.diff.rewriting import Rewriter
 
 # For each rule, the edits that make it needless, or else why there are none.
 Plan = dict[Rule, list[Edit] | str]
 
-_MOST_EDITS_IN_WORDS = 40
-_NO_EVIDENCE = "the patch comes from a checkpoint, or the write itself was not seen"
+_NO_EVIDENCE = "no tracked step of this run has seen the write"
+_DATA_OR_STATE = (
+    "the tensor outlives the step. If it is data, clone it where the step takes it, or it changes in every epoch, and "
+    "give the saving line a `.clone()` too. If it is state that is meant to last, only the second."
+)
+_NOT_TRACKED = (
+    "this step was not tracked, so no edit was worked out. Write out of place or to a `.clone()`. If other code must "
+    "see the write, and the tensor is not your data, give the saving line a `.clone()` instead."
+)
 
 
 @dataclass(frozen=True)
 class _Mended:
-    """What is known of the faults that one rule has mended."""
+    """What is known of the faults that one rule has mended. `copies` keep the data from its writes, if they can."""
 
     write: Write | None
-    hazards: dict[object, Hazard]
     is_on_activations: bool
+    hazards: dict[object, Hazard] = field(default_factory=dict)
+    copies: dict[Storage, list[Edit] | None] = field(default_factory=dict)
 
 
 class SourceFix:
     """Works out the source edits for the rules that it is given."""
 
-    def __init__(self, names: Names) -> None:
-        self._names = names
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._names = records.names
         self._traces: list[Trace] = []
-        self._layouts: list[BatchLayout] = []
         self._mended: dict[Rule, _Mended] = {}
         self._from_other_ranks: Plan = {}
 
-    def add_evidence(self, faults: list[tuple[Rule, Fault]], trace: Trace, layout: BatchLayout | None) -> None:
+    def add_evidence(self, faults: list[tuple[Rule, Fault]], trace: Trace, batch: object) -> None:
+        if not trace.runs:
+            return
         if not any(known is trace for known in self._traces):
             self._traces.append(trace)
-            self._layouts += [layout] if layout else []
+        program = Program(self._names, [trace])
         for rule, fault in faults:
             save, write = fault.save, next(iter(fault.writes), None)
             is_on_activations = save is None or (save.storage.owner is Owner.STEP and not fault.silent)
-            mended = self._mended.setdefault(rule, _Mended(write, {}, is_on_activations))
-            if save is not None and write is not None:
-                hazard = _hazard_of(save, fault.writes, trace)
-                mended.hazards.setdefault(hazard.likeness, hazard)
+            mended = self._mended.setdefault(rule, _Mended(write, is_on_activations))
+            if save is None or write is None:
+                continue
+            storage = save.storage
+            hazard = Hazard(save.place, storage, trace.saver_of(save.place), fault.writes)
+            mended.hazards.setdefault(hazard.likeness, hazard)
+            # Data becomes part of the graph once an activation is written into it, so the first write tells.
+            if storage not in mended.copies and not (trace.writes.get(storage) or [write])[0].to_activation:
+                mended.copies[storage] = None
+                with suppress(Unprovable):
+                    mended.copies[storage] = DataCopy(program, self._records.ledger, storage, write).edits(batch)
 
     def add_plan(self, plan: Plan) -> None:
         """Takes in what another rank has worked out for the faults that it met."""
@@ -70,8 +93,6 @@ class SourceFix:
 
     def diff(self, rules: Collection[Rule]) -> Diff:
         """One diff that stands in for every patch. A partial one would leave the run failing."""
-        from lightning_inplace.repair.diff.rewriting import rewrite  # libcst is slow to import
-
         program = Program(self._names, self._traces)
         by_file: defaultdict[str, set[Edit]] = defaultdict(set)
         for rule, edits in self._plan(program, rules).items():
@@ -81,95 +102,82 @@ class SourceFix:
                 by_file[edit.file].add(edit)
         if not by_file:
             raise Unprovable(_NO_EVIDENCE)
-        files = [program.file(path) for path in by_file]
-        if not all(file.is_on_disk for file in files):
+        if not all(program.file(path).is_on_disk for path in by_file):
             raise Unprovable(NO_FILE)
-        return diff_of({file.path: (file.content, rewrite(file, by_file[file.path])) for file in files})
+        rewriter_of = _rewriters(program)
+        return diff_of(
+            {path: (program.file(path).content, rewriter_of(path).content(edits)) for path, edits in by_file.items()}
+        )
 
     def advice(
-        self, faults: list[tuple[Rule, Fault]], rules: Collection[Rule], trace: Trace, layout: BatchLayout | None
+        self, faults: list[tuple[Rule, Fault]], rules: Collection[Rule], trace: Trace, batch: object
     ) -> dict[Fault, str]:
         """For each fault, the edit that the diff makes or would make, in words. It changes nothing here."""
-        trial = SourceFix(self._names)
-        trial._traces, trial._layouts = [*self._traces], [*self._layouts]
-        trial._mended = {rule: replace(each, hazards=dict(each.hazards)) for rule, each in self._mended.items()}
-        trial.add_evidence(faults, trace, layout)
-        sentences = trial._sentences(dict.fromkeys([*rules, *(rule for rule, _ in faults)]))
-        return {fault: sentences.get(rule, "") for rule, fault in faults}
-
-    def _sentences(self, rules: Collection[Rule]) -> dict[Rule, str]:
-        program, sentences = Program(self._names, self._traces), {}
-        worded: dict[frozenset[Edit], str] = {}
-        plan = self._plan(program, rules)
-        for rule in self._mended:
-            # A write to the batch is mended by its own edit together with the one that protects the data set.
-            batch_rule = Rule(Action.COPY_BATCH.value, rule.write)
-            own, for_batch = plan.get(rule, ""), plan.get(batch_rule, [])
-            edits = frozenset(
-                [] if isinstance(own, str) else [*own, *([] if isinstance(for_batch, str) else for_batch)]
-            )
-            try:
-                if edits and edits not in worded and len(worded) < _MOST_EDITS_IN_WORDS:
-                    worded[edits] = in_words(edits, program)
-            except Unprovable:
-                pass
-            sentences[rule] = worded.get(edits) or self._without_edit(rule)
-        return sentences
-
-    def _without_edit(self, rule: Rule) -> str:
-        """Both ways named here keep every alias as it is, so neither can change a value."""
-        if rule.save is None:
-            return ""
-        (*_, line) = instructions_for([rule], self._saved_in_hooks(), self._names)
-        way = (
-            "let fix=True repair it"
-            if line.startswith("#")
-            else f"call `{line.partition('  #')[0]}`, or let fix=True repair it"
-        )
-        return f"no edit to these lines is sure to keep every value, as other code may hold the tensor. So {way}."
+        if not trace.runs:
+            return {fault: _NOT_TRACKED for _, fault in faults if fault.save is not None}
+        trial = SourceFix(self._records)
+        trial._traces = [*self._traces]
+        for rule, each in self._mended.items():
+            trial._mended[rule] = replace(each, hazards=dict(each.hazards), copies=dict(each.copies))
+        trial.add_evidence(faults, trace, batch)
+        program, own = Program(self._names, trial._traces), dict.fromkeys(rule for rule, _ in faults)
+        plan, rewriter_of = trial._plan(program, dict.fromkeys(rules) | own), _rewriters(program)
+        sentences = {}
+        for rule in own:
+            if not isinstance(edits := plan[rule], str):
+                with suppress(Unprovable):
+                    sentences[rule] = in_words(set(edits), rewriter_of)
+        return {fault: sentences.get(rule) or trial._without_edit(rule) for rule, fault in faults}
 
     def instructions(self, rules: Collection[Rule]) -> list[str]:
         """What to do by hand when there is no diff."""
-        return instructions_for(rules, self._saved_in_hooks(), self._names)
+        on_data = [data_rule(rule) for rule in rules if self._may_write_to_data(rule)]
+        return instructions_for([*rules, *on_data], set(filter(self._is_saved_in_hook, rules)), self._names)
 
-    def _saved_in_hooks(self) -> set[Rule]:
-        hazards = ((rule, hazard) for rule, mended in self._mended.items() for hazard in mended.hazards.values())
-        return {
-            rule
-            for rule, hazard in hazards
-            if not any(code.co_name == "forward" for code, _ in hazard.place.instructions)
-        }
+    def _without_edit(self, rule: Rule) -> str:
+        if rule.save is None:
+            return ""
+        if self._may_write_to_data(rule):
+            return _DATA_OR_STATE
+        (*_, line) = self.instructions([rule])
+        way = "" if line.startswith("#") else f" `{line.partition('  #')[0]}` keeps every alias as it is."
+        return f"no edit to these lines is sure to keep every value, as other code may hold the tensor.{way}"
+
+    def _may_write_to_data(self, rule: Rule) -> bool:
+        return rule in self._mended and any(edits != [] for edits in self._mended[rule].copies.values())
+
+    def _is_saved_in_hook(self, rule: Rule) -> bool:
+        hazards = self._mended[rule].hazards.values() if rule in self._mended else ()
+        return any(all(code.co_name != "forward" for code, _ in hazard.place.instructions) for hazard in hazards)
 
     def _plan(self, program: Program, rules: Collection[Rule]) -> Plan:
         ownership = Ownership(program)
         switched = self._needless_flags(program, ownership, rules)
         refused = {rule.write for rule in rules if rule.action == Action.SWITCH_ARGUMENT}
+        pieces = Ownership(program, of_pieces=True)
         plan: Plan = {}
         for rule in rules:
             try:
-                plan[rule] = self._edits_for(rule, program, Overwrites(program, ownership), switched, refused)
+                if rule.action in (Action.RUN_EAGERLY, Action.COPY_BATCH):  # the write's other rule has the edits
+                    plan[rule] = []
+                elif (mended := self._mended.get(rule)) is None or mended.write is None:
+                    plan[rule] = self._from_other_ranks.get(rule, _NO_EVIDENCE)
+                elif rule.action == Action.COPY_VIEW:
+                    plan[rule] = self._for_piece(rule, mended.write, program, pieces)
+                else:
+                    copies = _copies_of(mended, is_data=data_rule(rule) in rules)
+                    plan[rule] = copies + self._edits_for(rule, Overwrites(program, ownership), switched, refused)
             except Unprovable as reason:
                 plan[rule] = str(reason)
-            if rule not in self._mended and rule in self._from_other_ranks:
-                plan[rule] = self._from_other_ranks[rule]
         return plan
 
     def _edits_for(
-        self, rule: Rule, program: Program, overwrites: Overwrites, switched: Collection[str], refused: set[Spot]
+        self, rule: Rule, overwrites: Overwrites, switched: Collection[str], refused: set[Spot]
     ) -> list[Edit]:
-        module, mended = rule.write.module, self._mended.get(rule)
-        if rule.action == Action.RUN_EAGERLY:  # the other edits can be compiled
-            return []
-        if rule.action == Action.COPY_BATCH:
-            if not self._layouts:
-                raise Unprovable("it changes the data")
-            return batch_edits(program, self._layouts)
-        if mended is None or mended.write is None:
-            raise Unprovable(_NO_EVIDENCE)
-        if rule.action == Action.COPY_VIEW:
-            return piece_edits(program, mended.write)
+        program, module, mended = overwrites.program, rule.write.module, self._mended[rule]
+        by_flag = mended.write is not None and mended.write.by_module_flag
         obstacle = None
-        if mended.write.by_module_flag and module in switched:
+        if by_flag and module in switched:
             try:
                 return constructor_edits(program, module, switched, _callers(rule))
             except Unprovable as reason:
@@ -177,27 +185,47 @@ class SourceFix:
         try:
             if rule.action == Action.COPY_SAVED:
                 return [edit for hazard in mended.hazards.values() for edit in overwrites.edits_for(hazard)]
-            if mended.write.by_module_flag:
+            if by_flag:
                 return [clone_at_call(program, module, {spot.module for spot in refused})]
             return [argument_edit(program, rule, refused)]
         except Unprovable as reason:
             raise obstacle or reason from None
 
-    def _needless_flags(self, program: Program, ownership: Ownership, all_rules: Collection[Rule]) -> dict[str, Rule]:
-        """The modules that need not work in place, each with one of the rules about its write."""
+    def _for_piece(self, rule: Rule, write: Write, program: Program, ownership: Ownership) -> list[Edit]:
+        """Writes leave the piece alone if nothing else can read its values. Otherwise the pieces become slices."""
+        storage, split, writes = split_behind(program, write)
+        overwrites, edits = Overwrites(program, ownership), []
+        # In the run, the first write has made slices of all the pieces, so PyTorch has not refused the later ones.
+        for each in writes:
+            module, own = each.place.module, []
+            if not each.by_module_flag:
+                own = overwrites.away_from(storage, each)
+            elif all(map(ownership.has_private_input, program.calls_of(module))):
+                with suppress(Unprovable):
+                    own = [clone_at_call(program, module, [module])]
+                with suppress(Unprovable):
+                    if idle_callers_look_safe(program, module):
+                        own = constructor_edits(program, module, [module], _callers(rule))
+            if not own:
+                return slice_edits(program, split)
+            edits += own
+        return edits
+
+    def _needless_flags(self, program: Program, ownership: Ownership, all_rules: Collection[Rule]) -> set[str]:
+        """The modules that need not work in place."""
         by_module: defaultdict[str, list[Rule]] = defaultdict(list)
         for rule, mended in self._mended.items():
-            if rule in all_rules and mended.write and mended.write.by_module_flag:
+            if rule in all_rules and rule.action != Action.COPY_VIEW and mended.write and mended.write.by_module_flag:
                 by_module[rule.write.module].append(rule)
-        writes = [
-            write for trace in self._traces for each in trace.writes.values() for write in each if write.by_module_flag
-        ]
-        needless = {}
+        spots: defaultdict[str, set[Spot]] = defaultdict(set)
+        for write in (write for trace in self._traces for each in trace.writes.values() for write in each):
+            if write.by_module_flag:
+                spots[write.place.module].add(Spot.of(write.place))
+        needless = set()
         for module, rules in by_module.items():
             # One flag rules every call of its module, and a call that does no harm is to stay in place.
-            writing_spots = {Spot.of(write.place) for write in writes if write.place.module == module}
-            if writing_spots <= {rule.write for rule in rules} and self._can_switch(program, ownership, module, rules):
-                needless[module] = rules[0]
+            if spots[module] <= {rule.write for rule in rules} and self._can_switch(program, ownership, module, rules):
+                needless.add(module)
         return needless
 
     def _can_switch(self, program: Program, ownership: Ownership, module: str, rules: list[Rule]) -> bool:
@@ -213,8 +241,21 @@ class SourceFix:
             return False
 
 
-def _hazard_of(save: Save, writes: list[Write], trace: Trace) -> Hazard:
-    return Hazard(save.place, save.storage, trace.saver_of(save.place), writes)
+def data_rule(rule: Rule) -> Rule:
+    return Rule(Action.COPY_BATCH.value, rule.write, site=rule.site)
+
+
+def _rewriters(program: Program) -> Callable[[str], "Rewriter"]:
+    from lightning_inplace.repair.diff.rewriting import Rewriter  # libcst is slow to import
+
+    return cache(lambda path: Rewriter(program.file(path)))
+
+
+def _copies_of(mended: _Mended, is_data: bool) -> list[Edit]:
+    edits = [edit for copies in mended.copies.values() for edit in copies or ()]
+    if None in mended.copies.values() or (is_data and not edits):
+        raise Unprovable(MAY_BE_DATA)
+    return edits
 
 
 def _callers(rule: Rule) -> list[str]:

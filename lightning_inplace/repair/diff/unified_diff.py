@@ -23,7 +23,7 @@ class Diff:
 def diff_of(changes: dict[str, tuple[bytes, bytes]]) -> Diff:
     """`changes` has each file's content before and after."""
     files = {Path(path).resolve(): contents for path, contents in changes.items()}  # git follows no symbolic link
-    root = os.path.commonpath([_root_of(file) for file in files])
+    root = os.path.commonpath([root_of(path) for path in changes])
     content, text = b"", ""
     for file, (old, new) in sorted(files.items()):
         name = file.relative_to(root).as_posix()
@@ -38,7 +38,8 @@ def diff_of(changes: dict[str, tuple[bytes, bytes]]) -> Diff:
     return Diff(root, content, text)
 
 
-def _root_of(file: Path) -> Path:
+def root_of(path: str) -> Path:
+    file = Path(path).resolve()
     repository = next((folder for folder in file.parents if (folder / ".git").exists()), None)
     start = Path(_directory_at_start()).resolve()
     return repository or (start if start in file.parents else file.parent)

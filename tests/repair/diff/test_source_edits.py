@@ -87,7 +87,7 @@ class Project:
 
         def patched():
             model = build()
-            exec(textwrap.dedent(note.partition("before fit:\n")[2]), {"model": model})
+            exec(textwrap.dedent(note.partition("before training:\n")[2]), {"model": model})
             return model
 
         self.expect_like(patched, corrected)
@@ -331,21 +331,14 @@ def test_data_set_stays_unchanged(project, unpack, data, added):
     project.expect_fix(faulty, corrected, [*added, "h = self.first(x.clone())"], data, max_epochs=2)
 
 
-def test_batch_item_that_a_later_step_writes_is_cloned_too(project):
-    faulty = source("h = self.first(x)\nx *= 2\nif batch_idx == 2:\n    y[0].add_(1)")
-    corrected = source("h = self.first(x)\nif batch_idx == 2:\n    y = torch.cat([y[:1] + 1, y[1:]])")
-    added = ["x = x.clone()", "y = y.clone()", "h = self.first(x.clone())"]
-    project.expect_fix(faulty, corrected, added, max_epochs=2)
-
-
 def test_batch_items_on_one_storage_stay_aliased(project):
     added = ["from copy import deepcopy", "batch = deepcopy(batch)", "h = self.first(x.clone())"]
     faulty, corrected = source("h = self.first(x)\nx *= 2"), source("h, y = self.first(x), 2 * y")
     project.expect_fix(faulty, corrected, added, lambda: [(x, x[:]) for x, _ in batches()], max_epochs=2)
 
 
-def test_late_patch_joins_the_diff(project):
-    late = "\nh = h.sigmoid()\nif batch_idx == 2:\n    h {}"
+def test_late_patch_joins_the_diff_once_a_tracked_step_meets_it(project):
+    late = "\nh = h.sigmoid()\nif batch_idx >= 1:\n    h {}"
     report = project.repair(project.load(source(ADD_TO_TANH + late.format("*= 2"))), steps=1)
     assert "h = h + x" in report.diff and "h = h * 2" in report.diff
     project.apply()
@@ -356,14 +349,6 @@ def test_late_patch_with_no_edit_removes_the_diff(project):
     init = "self.late = nn.Sequential(nn.Tanh())\nself.late[0].register_forward_hook(lambda *a: a[2].mul_(2))"
     report = project.repair(project.load(source(ADD_TO_TANH + "\nif batch_idx == 2:\n    h = self.late(h)", init)))
     assert len(report.patches) == 2 and not report.diff and not project.diff.exists()
-
-
-def test_patch_from_a_checkpoint_that_was_not_seen_has_no_edit(project):
-    step = "h = self.first(x).tanh()\nif self.current_epoch == 0:\n    h += x\nelse:\n    h *= 2"
-    build = project.load(source(step))
-    fit(build, InplaceGuard(fix=True, dirpath="first")).trainer.save_checkpoint("last.ckpt")
-    report = project.repair(build, ckpt_path="last.ckpt", max_epochs=2)
-    assert not report.diff and "checkpoint" in report.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,201 @@
+"""The edit that gives a step its own copy of the data that it overwrites.
+
+A clone at the save alone would hide the error, and leave the write changing the data in every epoch. The copy is made
+where the step takes the data, so that all its aliases in the step still see the write.
+"""
+
+import ast
+import inspect
+import sys
+from collections.abc import Iterable
+from itertools import pairwise
+from types import CodeType, FrameType
+
+from torch import Tensor
+
+from lightning_inplace._torch.tensors import storage_bytes, tensors_in, viewed_bytes
+from lightning_inplace.origins import is_ours, is_users
+from lightning_inplace.repair.batch import BatchContents
+from lightning_inplace.repair.diff.edits import Change, Edit, edit_of
+from lightning_inplace.repair.diff.unified_diff import root_of
+from lightning_inplace.source.iterations import Loop, is_read_afterwards, is_spelt_as_state, iteration_of, stores_values
+from lightning_inplace.source.other_types import other_types
+from lightning_inplace.source.ownership import HOLD_NO_ALIAS, mentions
+from lightning_inplace.source.program import Program
+from lightning_inplace.source.source_file import Unprovable
+from lightning_inplace.source.statements import key_of
+from lightning_inplace.tracking.ledger import Ledger
+from lightning_inplace.tracking.positions import position, span_of
+from lightning_inplace.tracking.records import Owner, Storage, Write
+
+_PLAIN = (str, bytes, int, float, type(None))
+MAY_BE_DATA = "the tensor may be data that outlives the step, and no clone of it is sure to be right"
+
+
+class DataCopy:
+    """Works out the edit for one write. It reads the loop's variables, so the step must still be running."""
+
+    def __init__(self, program: Program, ledger: Ledger, storage: Storage, write: Write) -> None:
+        self._program = program
+        self._ledger = ledger
+        self._storage = storage
+        self._write = write
+
+    def edits(self, batch: object) -> list[Edit]:
+        """Empty if the step made the tensor, or if it is state. `batch` is None unless the front end knows it."""
+        storage, place = self._storage, self._write.place
+        if storage.owner is Owner.BATCH and not stores_values(place):
+            step = inspect.unwrap(inspect.getattr_static(self._program.names.module(""), "training_step"))
+            return self._at_parameter(step.__code__, 1, batch)
+        iteration = None if batch is not None else iteration_of(place, sys._getframe())
+        is_older = iteration and storage.maker and not iteration.includes(storage.maker)
+        if storage.born > self._ledger.batch_start and not is_older:
+            return []
+        is_state = is_spelt_as_state(place) or (storage.owner is Owner.BUFFER and not self._write.to_part)
+        is_carried = iteration is not None and iteration.carries_state(self._write.to_part)
+        if (is_state or is_carried) and storage.owner is not Owner.BATCH:
+            return []
+        attributes = [list(vars(module).values()) for module in self._program.names.modules().values()]
+        if not (iteration and iteration.training_loop) or stores_values(place) or self._count_in(attributes):
+            raise Unprovable(MAY_BE_DATA)
+        return self._in_loop(*iteration.training_loop)
+
+    def _in_loop(self, frame: FrameType, loop: Loop) -> list[Edit]:
+        program, place = self._program, self._write.place
+        file, values = program.file(frame.f_code.co_filename), frame.f_globals | dict(frame.f_locals)
+        file.check(frame.f_code)
+        *_, call = (file.node_at(position(*each)) for each in place.stack() if each[0] is frame.f_code)
+        own = file.node_at(span_of(loop))
+        assert isinstance(own, Loop)
+        assert call is not None
+        sources = self._sources(own, frame.f_code, values)
+        # The loop takes data by its own variables, or by an assignment such as `x = data[i]` or `x = next(batches)`.
+        for statement in [own, *(each for each in own.body if isinstance(each, ast.Assign))]:
+            taken = _stored_in(getattr(statement, "targets", [getattr(statement, "target", ast.Pass())]))
+            if holders := {name: values.get(name) for name in taken if self._count_in(values.get(name))}:
+                break
+        is_part = is_read_afterwards(place) and len(sources) == 1
+        if not holders:
+            return self._at_slice(program.parents[sources[0]] if is_part else own, own)
+        # A variable that has been bound again may have been an alias.
+        later = [each for each in own.body if (each.end_lineno or 0) >= call.lineno and each is not statement]
+        rebound = _stored_in(each for tree in later for each in ast.walk(tree) if isinstance(each, ast.Assign))
+        if rebound & (taken - holders.keys()):
+            raise Unprovable(MAY_BE_DATA)
+        if isinstance(statement, ast.Assign):
+            text = ast.unparse(statement.value)
+            is_taken_here = all(program.statement_of(each) is statement for each in sources)
+            if not (is_taken_here and ("next(" in text or ("[" in text and is_read_afterwards(place)))):
+                raise Unprovable(MAY_BE_DATA)
+            return self._copies(holders, own.body[own.body.index(statement) + 1 :])
+        if sources:
+            raise Unprovable(MAY_BE_DATA)
+        if is_users(file.path) and root_of(file.path) == root_of(place.innermost[0].co_filename):
+            return self._copies(holders, own.body)
+        # The loop is another project's, so the function that it calls makes the copy.
+        uses = [each for name in holders for tree in own.body for each in mentions(name, tree)]
+        arguments = getattr(call, "args", [])
+        if len(uses) != 1 or uses[0] not in arguments or any(isinstance(each, ast.Starred) for each in arguments):
+            raise Unprovable(MAY_BE_DATA)
+        codes = (code for code, _ in place.stack() if not is_ours(code))
+        callee = next((inner for inner, outer in pairwise(codes) if outer is frame.f_code), frame.f_code)
+        index = arguments.index(uses[0]) + (callee.co_varnames[:1] == ("self",))
+        return self._at_parameter(callee, index, holders[uses[0].id])
+
+    def _sources(self, loop: Loop, loops_code: CodeType, values: dict[str, object]) -> list[ast.Name]:
+        """Where the step reaches the data through a variable from outside the loop."""
+        program, bound = self._program, _stored_in([loop])
+        file = program.file_of(loop)
+        sites = {run.place.call_site for trace in program.traces for run in trace.runs}
+        stacks = ([code for code, _ in site.stack()] for site in sites)
+        called = {code for stack in stacks if loops_code in stack for code in stack[: stack.index(loops_code)]}
+        trees: dict[ast.AST, set[str]] = dict.fromkeys(loop.body, bound)
+        for code in called:
+            if code.co_filename == file.path and (function := file.function_of(code)):
+                trees[function] = {*bound, *code.co_varnames, *code.co_cellvars}
+        names = {each for tree, own in trees.items() for each in _names_in(tree) if each.id not in own}
+        holders = {name for name in {each.id for each in names} if self._count_in(values.get(name))}
+        return [each for each in names if each.id in holders and not _reads_no_value(program.parents[each])]
+
+    def _at_slice(self, node: ast.AST, loop: Loop) -> list[Edit]:
+        program = self._program
+        runs = [run for run in program.runs_at(node) if run.result is self._storage]
+        repeats = {each for each in program.ancestors(node) if isinstance(each, Loop)} - {*program.ancestors(loop)}
+        if not isinstance(node, ast.Subscript) or len(runs) != 1 or repeats:
+            raise Unprovable(MAY_BE_DATA)
+        return [edit_of(program, node, Change.CLONE)]
+
+    def _at_parameter(self, code: CodeType, index: int, value: object) -> list[Edit]:
+        program = self._program
+        file = program.file(code.co_filename)
+        function = file.function_of(code)
+        if not (function and index < code.co_argcount and program.happens_within(self._write.place, function)):
+            raise Unprovable(MAY_BE_DATA)
+        # Any other caller could read its argument afterwards.
+        calls = (each for each in ast.walk(file.tree) if isinstance(each, ast.Call))
+        callers = [program.parents[each] for each in calls if key_of(each.func).lstrip(".") == code.co_name]
+        if not all(isinstance(each, ast.Return) for each in callers):
+            raise Unprovable(MAY_BE_DATA)
+        return self._copies({code.co_varnames[index]: value}, function.body[ast.get_docstring(function) is not None :])
+
+    def _copies(self, holders: dict[str, object], body: list[ast.stmt]) -> list[Edit]:
+        """Gives the statements their own copy of what these variables hold."""
+        program, (name, value) = self._program, next(iter(holders.items()))
+        if self._count_in(list(holders.values())) == 1 and (edit := self._clone(name, value, body)):
+            return [edit]
+        contents = BatchContents.of(list(holders.values()))
+        is_plain = all(issubclass(type(other), _PLAIN) for other in contents.others)
+        file = program.file_of(body[0])
+        imports = [node for node in file.tree.body if isinstance(node, (ast.Import, ast.ImportFrom))]
+        imports = [node for node in imports if getattr(node, "module", "") != "__future__"]
+        imported = any(ast.unparse(node) == "from copy import deepcopy" for node in imports)
+        taken = not imported and any("deepcopy" in line.replace(".deepcopy", "") for line in file.lines)
+        if taken or not (imports and is_plain and all(map(self._suits_deepcopy, contents.tensors))):
+            raise Unprovable(MAY_BE_DATA)
+        names = ", ".join(sorted(holders))
+        copy = f"{names} = deepcopy({name if len(holders) == 1 else f'({names})'})"
+        edits = [] if imported else [edit_of(program, imports[0], Change.INSERT_BEFORE, "from copy import deepcopy")]
+        return [*edits, edit_of(program, body[0], Change.INSERT_BEFORE, copy)]
+
+    def _clone(self, name: str, value: object, body: list[ast.stmt]) -> Edit | None:
+        """Clones the one tensor, or the item where it leaves its container."""
+        program = self._program
+        uses = [each for statement in body for each in mentions(name, statement)]
+        if isinstance(value, Tensor):
+            is_sure = not (uses and other_types(uses[0], program))
+            return edit_of(program, body[0], Change.INSERT_BEFORE, f"{name} = {name}.clone()") if is_sure else None
+        items = dict(enumerate(value)) if isinstance(value, (tuple, list)) else value if isinstance(value, dict) else {}
+        keys = [key for key, item in items.items() if isinstance(item, Tensor) and self._count_in(item)]
+        match users := [program.parents[each] for each in uses]:
+            case [ast.Assign([ast.Tuple(names)]) as unpack] if unpack in body[:-1] and not isinstance(value, dict):
+                is_flat = len(names) == len(items) and all(isinstance(each, ast.Name) for each in names)
+                rest = body[body.index(unpack) + 1 :]
+                return self._clone(ast.unparse(names[keys[0]]), items[keys[0]], rest) if keys and is_flat else None
+        by_key = [(each, ast.unparse(each.slice)) for each in users if isinstance(each, ast.Subscript)]
+        takers = [each for each, key in by_key if key in map(repr, keys) and isinstance(each.ctx, ast.Load)]
+        others = [each for each, key in by_key if key in map(repr, items.keys() - keys)]
+        if len(takers) == 1 == len(users) - len(others) and not other_types(takers[0], program):
+            statement = program.statement_of(takers[0])
+            if statement in body and isinstance(statement, ast.Assign):
+                return edit_of(program, takers[0], Change.CLONE)
+        return None
+
+    def _count_in(self, value: object) -> int:
+        return sum(self._ledger.find(tensor) is self._storage for tensor in tensors_in(value, depth=5))
+
+    def _suits_deepcopy(self, tensor: Tensor) -> bool:
+        """`deepcopy` cuts the graph, and copies a whole data set for a batch that is a slice of it."""
+        had_no_graph = not tensor.requires_grad or self._count_in(tensor) > 0
+        return had_no_graph and storage_bytes(tensor) <= 4 * viewed_bytes(tensor)
+
+
+def _names_in(tree: ast.AST) -> list[ast.Name]:
+    return [each for each in ast.walk(tree) if isinstance(each, ast.Name)]
+
+
+def _stored_in(trees: Iterable[ast.AST]) -> set[str]:
+    return {each.id for tree in trees for each in _names_in(tree) if isinstance(each.ctx, ast.Store)}
+
+
+def _reads_no_value(user: ast.AST) -> bool:
+    return getattr(user, "attr", "") in HOLD_NO_ALIAS - {"item"} or ast.unparse(user).startswith("len(")
