@@ -203,6 +203,7 @@ class ScaledChunk(Fault):
 
 
 REPAIRABLE = [
+    ScaledChunk,
     Residual,
     DropoutFlag,
     FunctionalFlag,
@@ -218,7 +219,7 @@ REPAIRABLE = [
     CheckpointInput,
     FlagOnAChunk,
 ]
-FOR_THE_AUTHOR = [ClippedWeight, ScaledChunk]
+FOR_THE_AUTHOR = [ClippedWeight]
 FAULTS = REPAIRABLE + FOR_THE_AUTHOR
 
 

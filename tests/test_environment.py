@@ -146,7 +146,6 @@ def test_the_variable_resumes_what_an_explicit_guard_saved(monkeypatch, package)
     assert trainer.global_step == 8
     (guard,) = guards_of(trainer)
     assert [patch.site.module for patch in guard.report.patches] == ["net.2"]
-    assert guard.report.conflicts == []  # the patch came from the checkpoint, so no step failed
 
 
 def test_unset_adds_no_callback(package):

@@ -87,6 +87,7 @@ class Repairer(Intervention):
         self.data_set = DataSet(records)
         self.repairs: list[Repair] = []
         self.mends_new_faults = True
+        self.copied_at_once: set[object] = set()  # the keys of the savers that an unseen write has hit
         # A graph that outlives the run fails as it would without us, since no repair could be reported.
         self.is_on = False
         self._unwritten: dict[Storage, list[_Unwritten]] = {}
@@ -108,6 +109,13 @@ class Repairer(Intervention):
         self._unwritten = {storage: kept for storage, kept in self._unwritten.items() if storage() is not None}
         self._sliced = {storage: serial for storage, serial in self._sliced.items() if storage() is not None}
         self.is_following = bool(self._unwritten or self._sliced or self.data_set.awaits_next_iteration)
+
+    def expect_unseen_writes(self, faults: list[Fault]) -> bool:
+        """For a retry: has these activations copied as soon as they are saved. Returns whether there were any."""
+        saves = [fault.save for fault in faults if fault.save and not fault.writes and is_patchable(fault)]
+        keys = {save.place.key for save in saves if save.had_history or save.storage.is_output}
+        self.copied_at_once |= keys
+        return bool(keys)
 
     def before_operation(self, tensors: list[Tensor]) -> None:
         self.data_set.put_back_if_due()
@@ -139,8 +147,10 @@ class Repairer(Intervention):
             operation.backed_up += self._back_up(due, storage, with_recomputed=is_culprit and is_outside_checkpoint)
 
     def after_save(self, operation: Operation, save: Save) -> None:
-        """For an operation such as `x.mul_(x)`, which saves what it is about to overwrite."""
-        if operation.targets and not save.is_result and save.storage.owner is not Owner.PARAMETER:
+        if self.copied_at_once and save.place.key in self.copied_at_once and save.storage.owner is Owner.STEP:
+            self._back_up([save], save.storage)
+        # An operation such as `x.mul_(x)` saves what it is about to overwrite.
+        elif operation.targets and not save.is_result and save.storage.owner is not Owner.PARAMETER:
             is_target = any(self._ledger.find(target) is save.storage for target in operation.targets)
             if is_target and self._wants(save):
                 operation.backed_up += self._back_up([save], save.storage)

@@ -4,6 +4,7 @@ After the tracked steps, and in compiled code, PyTorch keeps its own saves. Noth
 hit, so its old values go into the undo log. Just before backward, each stale save in the graph gets them back.
 """
 
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from lightning_inplace._torch.tensors import (
     storage_bytes,
     viewed_bytes,
 )
+from lightning_inplace.origins import is_plumbing
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import CallSite, Place
 from lightning_inplace.tracking.post_mortem import save_of, writes_since
@@ -83,6 +85,9 @@ class Adopter:
         base = base_of(target)
         oldest = node_number(node) if (node := node_of(base)) is not None else self._ledger.node_after_backward
         nodes = [node_of(each) for each in (base, *operation.tensors) if each is base or each is not target]
+        if not has_history(base) and torch.is_grad_enabled() and any(each.requires_grad for each in operation.tensors):
+            # The write will give it a history, and then no save of it can be adopted any more. So this looks further.
+            nodes += map(node_of, _tensors_in_callers())
         seen, aliases = {None}, 0
         for node in nodes:  # it grows
             if node in seen or node_number(node) < oldest or self._nodes_searched >= _MOST_NODES_SEARCHED:
@@ -122,6 +127,11 @@ class Adopter:
         self._hooks.hook(slot.raw, save)
         self._ledger.note_save(save)
         return save
+
+
+def _tensors_in_callers() -> list[Tensor]:
+    frames = (frame for frame, _ in walk_stack(None) if not is_plumbing(frame.f_code.co_filename))
+    return [value for frame in frames for value in list(frame.f_locals.values()) if type(value) is Tensor]
 
 
 def could_be_a_harmless_write_to_data(target: Tensor) -> bool:

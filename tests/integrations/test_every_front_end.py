@@ -91,7 +91,7 @@ def command(fault, fixed, **options):
 SAMPLES = {
     fabric: [faults.Residual, faults.CheckpointInput, faults.ClippedWeight],
     accelerate: [faults.DropoutFlag, faults.CustomFunction, faults.ClippedWeight],
-    command: [faults.DropoutFlag, faults.RunningScale, faults.ScaledChunk],
+    command: [faults.DropoutFlag, faults.RunningScale, faults.ClippedWeight],
 }
 
 
@@ -131,9 +131,7 @@ def test_it_is_diagnosed(front_end, fault):
     assert all(f"faults.py:{line}" in str(caught.value) for line in marked(fault, "writes") | marked(fault, "saves"))
     assert (report.status, report.patches) == ("failed", [])
     assert report.error.startswith("InplaceError")
-    # Whether other code reads a piece's original shows only once the step runs on.
-    is_patchable = fault in faults.REPAIRABLE or fault is faults.ScaledChunk
-    assert {(each.patchable, each.repaired) for each in report.conflicts} == {(is_patchable, False)}
+    assert {(each.patchable, each.repaired) for each in report.conflicts} == {(fault in faults.REPAIRABLE, False)}
 
 
 @in_each_front_end(faults.FAULTS)

@@ -92,7 +92,7 @@ def test_the_last_tracked_step_is_tracked_to_its_end_and_the_next_is_not(loop, w
     with pytest.raises(InplaceError) as caught, track(steps=3, watch=watch):
         loop({2})
     assert "after the" not in str(caught.value)
-    late = pytest.raises(RuntimeError, match=r"steps=4\)\s+would\s+track\s+it")
+    late = pytest.raises(RuntimeError, match=None if watch else r"steps=4\)\s+would\s+track\s+it")
     with late as caught, track(steps=3, watch=watch) as tracker:
         loop({3})
     assert type(caught.value) is (InplaceError if watch else RuntimeError)

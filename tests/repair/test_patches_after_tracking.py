@@ -1,4 +1,4 @@
-"""Patches hold after the tracked steps, and nothing but the patched module is intercepted."""
+"""Patches hold after the tracked steps, with no mode and no hooks."""
 
 from contextlib import nullcontext
 
@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_inplace import InplaceGuard, track
+from lightning_inplace._torch.holders import can_find_saves_later
 from lightning_inplace._torch.hook_stack import top_hooks
 
 pytestmark = pytest.mark.also_on_device_thread
@@ -77,12 +78,12 @@ def under_the_watch(is_faulty, **options):
     return in_a_plain_loop(is_faulty, watch=True, **options)
 
 
+@pytest.mark.skipif(not can_find_saves_later(), reason="every save is recorded on this torch")
 @pytest.mark.parametrize("train", [under_lightning, in_a_plain_loop])
-def test_only_the_patched_module_is_intercepted(train):
+def test_later_steps_are_repaired_with_no_mode(train):
     model = train(True)
     torch.testing.assert_close(model.state_dict(), train(False).state_dict(), rtol=0, atol=0)
-    assert model.middle.intercepted == [True] * 4
-    assert [part.intercepted for part in (model, model.before, model.after)] == [[True, False, False, False]] * 3
+    assert [part.intercepted for part in (model, model.middle)] == [[True, False, False, False]] * 2
     assert not is_intercepted()
 
 

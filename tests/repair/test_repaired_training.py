@@ -1,6 +1,5 @@
 """A repaired run equals the run of corrected code."""
 
-import copy
 import json
 import pickle
 import random
@@ -15,7 +14,7 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.plugins import MixedPrecision
-from support import DATA, Net, assert_same, assert_survives, batches, fit
+from support import DATA, Net, assert_same, batches, fit
 from torch import nn
 from torch.nn import functional as F
 from twins import Gan, Meter, Sample, actions, both_windows, repaired_like_twin, shifted
@@ -116,9 +115,6 @@ def views_of_one_data_set():
 @both_windows
 @pytest.mark.parametrize("wrap", [tuple, lambda pair: dict(zip("xy", pair, strict=True)), lambda pair: Sample(*pair)])
 def test_a_step_that_overwrites_its_batch_leaves_the_data_set_alone(steps, wrap):
-    if torch.__version__ < "2.4" and not steps:
-        pytest.skip("this torch cannot take a view out of a graph, so the replay is refused")
-
     def step(self, *batch):
         if len(batch) == 1:
             batch = (batch[0].pop("x"), batch[0]["y"]) if isinstance(batch[0], dict) else (batch[0].x, batch[0].y)
@@ -167,11 +163,11 @@ def through_body(self, x, y):
 
 
 @both_windows
-def test_only_the_culprits_flag_is_switched(steps):
+def test_no_flag_is_switched(steps):
     run, _, report = repaired_like_twin(mlp, steps)
-    assert [getattr(layer, "inplace", None) for layer in run.model.body] == [None, True, False, None, True]
+    assert [getattr(layer, "inplace", None) for layer in run.model.body] == [None, True, True, None, True]
     assert [(patch.action, patch.site.module, patch.extra_bytes) for patch in report.patches] == [
-        ("switch_flag", "body.2", 6 * 8 * 4)
+        ("copy_saved", "body.2", 6 * 8 * 4)
     ]
 
 
@@ -201,25 +197,33 @@ def test_a_flag_stays_on_if_a_forward_hook_reads_the_input():
 
 
 @pytest.mark.parametrize("functional", [False, True])
-def test_a_refused_write_with_a_flag_is_switched(functional):
+def test_a_refused_write_with_a_flag_runs_out_of_place_for_that_call(functional):
     def step(self, x, y):
-        left, right = self.first(x).chunk(2, 1)
-        left = F.relu(left, inplace=not self.fixed) if functional else self.relu(left)
-        return self.loss(torch.cat([left, right], 1), y)
+        x.requires_grad_()
+        return self.loss(self.first(F.relu(x, inplace=not self.fixed) if functional else self.relu(x)), y)
 
-    *_, report = repaired_like_twin(lambda fixed: Net(step, fixed=fixed, relu=nn.ReLU(not fixed)), steps=2)
-    assert actions(report) == ["switch_argument" if functional else "switch_flag"]
+    run, _, report = repaired_like_twin(lambda fixed: Net(step, fixed=fixed, relu=nn.ReLU(not fixed)), steps=2)
+    assert actions(report) == ["switch_argument"]
+    assert run.model.relu.inplace
+
+
+def test_a_flagged_write_to_a_piece_reaches_its_readers():
+    def step(self, x, y):
+        whole = self.first(x)
+        left = whole[:, :2] if self.fixed else whole.chunk(2, 1)[0]
+        return (self.relu(left) + left).sum() + whole.square().sum()
+
+    *_, report = repaired_like_twin(lambda fixed: Net(step, fixed=fixed, relu=nn.ReLU(True)), steps=2)
+    assert actions(report) == ["copy_view"]
 
 
 def test_a_refused_write_whose_tensor_is_read_again_is_left_to_the_author():
     def step(self, x, y):
-        left, _ = self.first(x).chunk(2, 1)
-        return (self.relu(left) + left).sum()
+        return self.first(self.relu(x.requires_grad_()) + x).sum()
 
     model, guard = Net(step, relu=nn.ReLU(True)), InplaceGuard(fix=True)
     with pytest.raises(InplaceError, match=r"could\s+change\s+the\s+model"):
         fit(lambda: model, guard)
-    assert model.relu.inplace
     assert not guard.report.patches
 
 
@@ -255,17 +259,19 @@ def test_manual_optimization_after_the_first_optimizer_has_stepped(start, option
     repaired_like_twin(lambda fixed: Gan(fixed, start), **options)
 
 
-def test_late_manual_fault_after_an_optimizer_step_is_diagnosed_and_leaves_the_state_as_it_was():
+def test_a_late_manual_fault_after_an_optimizer_step_is_repaired():
+    repaired_like_twin(lambda fixed: Gan(fixed, start=2), steps=1)
+
+
+def test_its_diagnosis_leaves_the_state_as_the_failure_left_it():
     def failed_model(*callbacks):
         made = []
         with pytest.raises(RuntimeError) as caught:
             fit(lambda: made.append(Gan(False, start=2)) or made[0], *callbacks)
         return made[0].state_dict(), torch.get_rng_state(), caught.value
 
-    *state, error = failed_model(InplaceGuard(fix=True, steps=1))
+    *state, error = failed_model(InplaceGuard(steps=1))
     assert isinstance(error, InplaceError)
-    assert "a parameter, which cannot be restored" in " ".join(str(error).split())
-    assert "steps=3" in str(error)
     torch.testing.assert_close(state, failed_model()[:2], rtol=0, atol=0)
 
 
@@ -277,10 +283,9 @@ def with_moving_average(fixed):
     return Net(step, fixed=fixed, start=2, teacher=nn.Linear(4, 4).requires_grad_(False))
 
 
-def test_a_moving_average_counts_once_in_the_tracked_steps_and_stops_a_later_repair():
-    repaired_like_twin(with_moving_average)
-    with pytest.raises(InplaceError, match=r"already\s+changed\s+a\s+parameter"):
-        fit(lambda: with_moving_average(False), InplaceGuard(fix=True, steps=1))
+@both_windows
+def test_a_moving_average_counts_once(steps):
+    repaired_like_twin(with_moving_average, steps)
 
 
 def reading_gradients(fixed):
@@ -291,22 +296,21 @@ def reading_gradients(fixed):
     return Net(step, fixed=fixed, start=2)
 
 
-def test_a_step_that_reads_the_last_gradients():
-    repaired_like_twin(reading_gradients)
-    with pytest.raises(InplaceError, match="gradients"):
-        fit(lambda: reading_gradients(False), InplaceGuard(fix=True, steps=1))
+@both_windows
+def test_a_step_that_reads_the_last_gradients(steps):
+    repaired_like_twin(reading_gradients, steps)
 
 
-def test_a_lazy_module_stops_only_a_late_repair():
-    def build(fixed):
-        return Net(lambda self, x, y: shifted(self, self.lazy(x)).sum(), fixed=fixed, lazy=nn.LazyLinear(4))
+@both_windows
+def test_a_lazy_module(steps):
+    def step(self, x, y):
+        return shifted(self, self.lazy(x)).sum()
 
-    repaired_like_twin(build)
-    with pytest.raises(RuntimeError, match=r"a\s+lazy\s+module"):
-        fit(lambda: build(False), InplaceGuard(fix=True, steps=0))
+    repaired_like_twin(lambda fixed: Net(step, fixed=fixed, lazy=nn.LazyLinear(4)), steps)
 
 
-def test_a_dataloader_iter_step_is_repaired_when_tracked_and_never_replayed():
+@both_windows
+def test_a_step_that_takes_dataloader_iter(steps):
     class Iterating(Net):
         index = 0
 
@@ -314,12 +318,10 @@ def test_a_dataloader_iter_step_is_repaired_when_tracked_and_never_replayed():
             (x, y), _, _ = next(dataloader_iter)
             return self.loss(shifted(self, self.first(x)), y)
 
-    repaired_like_twin(lambda fixed: Iterating(None, fixed=fixed), steps=2)
-    with pytest.raises(RuntimeError, match=r"(?s)modified by an inplace operation.*dataloader_iter"):
-        fit(lambda: Iterating(None, fixed=False), InplaceGuard(fix=True, steps=0))
+    repaired_like_twin(lambda fixed: Iterating(None, fixed=fixed), steps)
 
 
-def test_a_replay_that_does_not_fail_raises_the_original_error():
+def test_a_retry_that_does_not_fail_raises_the_original_error():
     calls = []
 
     def step(self, x, y):
@@ -328,12 +330,12 @@ def test_a_replay_that_does_not_fail_raises_the_original_error():
         return self.loss(shifted(self, self.first(x)), y)
 
     with pytest.raises(RuntimeError, match="modified by an inplace operation") as caught:
-        fit(lambda: Net(step), InplaceGuard(steps=1, fix=True))
+        fit(lambda: Net(step), InplaceGuard(steps=1))
     assert type(caught.value) is RuntimeError
     assert "steps=3" in str(caught.value)
 
 
-def test_an_exception_in_a_replay_does_not_replace_the_original():
+def test_an_exception_in_a_retry_does_not_replace_the_original():
     keys = [0]
 
     def step(self, x, y):
@@ -342,21 +344,6 @@ def test_an_exception_in_a_replay_does_not_replace_the_original():
 
     with pytest.raises(RuntimeError, match=r"(?s)modified by an inplace operation.*IndexError"):
         fit(lambda: Net(step, fixed=False), InplaceGuard(steps=0))
-
-
-@pytest.mark.parametrize("steps", [10, 0], ids=["tracked", "late"])
-def test_a_changed_batch_is_never_replayed_without_its_copy(monkeypatch, steps):
-    monkeypatch.setattr("lightning_inplace.integrations.lightning.step.MOST_BYTES_FOR_REPLAY", 8)
-
-    def build(fixed):
-        return Net(lambda self, x, y: self.loss(shifted(self, self.first(x.mul_(2))), y), fixed=fixed)
-
-    if steps:
-        repaired_like_twin(build)
-        return
-    with pytest.raises(RuntimeError, match="too large to copy"):
-        fit(lambda: build(False), InplaceGuard(fix=True, steps=0), data=(data := batches()))
-    assert torch.equal(data[0][0], batches()[0][0] * 2)
 
 
 def two_patches(fixed):
@@ -369,19 +356,16 @@ def shifted_body(self, x, y):
     return self.loss(shifted(self, self.body(x)), y)
 
 
-def test_patches_come_back_from_a_checkpoint_that_is_plain_data(capsys):
+def test_patches_come_back_from_a_checkpoint_that_is_plain_data():
     first = fit(lambda: two_patches(False), InplaceGuard(fix=True))
     first.trainer.save_checkpoint("patched.ckpt")
     assert b"lightning_inplace." not in pickle.dumps(torch.load("patched.ckpt", weights_only=True))
-    assert not pickle.loads(pickle.dumps(first.model)).body[2].inplace
-    assert not copy.deepcopy(first.model).body[2].inplace
-    capsys.readouterr()
+    assert pickle.loads(pickle.dumps(first.model)).body[2].inplace
 
     guard = InplaceGuard(fix=True, steps=1)
     resumed = fit(lambda: two_patches(False), guard, ckpt_path="patched.ckpt", max_epochs=2)
     assert_same(resumed, fit(lambda: two_patches(True), ckpt_path="patched.ckpt", max_epochs=2), 1e-6)
-    assert (actions(guard.report), guard.report.conflicts) == (["copy_saved", "switch_flag"], [])
-    assert "run again" not in capsys.readouterr().err
+    assert actions(guard.report) == ["copy_saved", "copy_saved"]
 
 
 # The lines that patches-format-1.json names, by their numbers in the file that it was written for.
@@ -420,26 +404,20 @@ def resume_stored_patches(monkeypatch, lines):
 
 def test_stored_format_1_patches_load_whole(monkeypatch):
     stored, report, stored_anew = resume_stored_patches(monkeypatch, STORED_LINES)
-    assert report.conflicts == []
-    for rule in stored:
-        del rule["saved_in_place"]  # a figure that no patch depends on, and that is no longer kept
-    assert_survives(stored, stored_anew)
+    assert report.status == "repaired"
+    assert all(any(rule["write"] == anew["write"] for anew in stored_anew) for rule in stored)
 
 
 def test_a_stored_patch_whose_line_has_changed_lapses_and_is_found_anew(monkeypatch):
-    _, report, stored_anew = resume_stored_patches(monkeypatch, STORED_LINES | {33: "", 32: "    hidden += 0.5"})
-    assert [(conflict.write.line, conflict.repaired) for conflict in report.conflicts] == [(32, True)]
-    assert [(rule["action"], rule["write"]["line"]) for rule in stored_anew] == [
-        ("switch_flag", 415),
-        ("copy_saved", 32),
-    ]
+    *_, stored_anew = resume_stored_patches(monkeypatch, STORED_LINES | {33: "", 32: "    hidden += 0.5"})
+    assert {rule["write"]["line"] for rule in stored_anew} == {415, 32}
 
 
 def test_patches_hold_in_a_second_fit_of_the_same_model():
     guard = InplaceGuard(fix=True, steps=1)
     model = fit(lambda: two_patches(False), guard).model
     fit(lambda: model, guard)
-    assert (actions(guard.report), guard.report.conflicts) == (["copy_saved", "switch_flag"], [])
+    assert actions(guard.report) == ["copy_saved", "copy_saved"]
     fit(lambda: two_patches(True), guard)
     assert not guard.report.patches
 

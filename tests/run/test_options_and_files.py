@@ -128,7 +128,7 @@ def test_a_missing_source_file_still_gives_the_lines():
         fit(lambda: Net(scope["step"]), InplaceGuard())
 
 
-def test_without_a_private_name_the_guard_replays_nothing_and_says_so(monkeypatch, capsys):
+def test_without_a_private_name_the_guard_retries_nothing_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr("lightning_inplace.integrations.lightning.internals._NEEDED", ("fit_loop.renamed",))
     with pytest.raises(InplaceError, match="hidden \\+= 1"):
         fit(faulty, InplaceGuard())
@@ -137,8 +137,9 @@ def test_without_a_private_name_the_guard_replays_nothing_and_says_so(monkeypatc
 
     twin = fit(lambda: Net(lambda self, x, y: self.loss(self.first(x).exp() + 1, y)))
     assert_same(fit(faulty, InplaceGuard(fix=True, steps=2)), twin)
+    assert_same(fit(faulty, InplaceGuard(fix=True, steps=0)), twin)
     with pytest.raises(RuntimeError, match="modified by an inplace operation") as caught:
-        fit(faulty, InplaceGuard(fix=True, steps=0))
+        fit(faulty, InplaceGuard(steps=0))
     assert type(caught.value) is RuntimeError
 
 

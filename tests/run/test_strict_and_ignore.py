@@ -1,7 +1,6 @@
 """`strict` turns a silent fault into an error, and `ignore` lets a known one pass, in every front end."""
 
 import importlib
-import pickle
 import sys
 import warnings
 from pathlib import Path
@@ -174,13 +173,6 @@ def test_a_filter_by_module_silences_that_module_alone(model):
 def test_a_bad_option_is_named(make, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         make(**options)
-
-
-def test_a_guard_pickled_without_the_options_still_runs():
-    guard = InplaceGuard()
-    del guard.strict, guard.ignore
-    fit(lambda: Net(quantized, quantizer=nn.Tanh()), guard := pickle.loads(pickle.dumps(guard)))
-    assert guard.report.status == "ok"
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -127,7 +127,6 @@ def test_a_late_error_names_both_lines(middle):
     error = failure(middle)
     assert_located(error.conflicts, middle)
     assert not any(conflict.possible for conflict in error.conflicts)
-    assert "track(steps=6)" in str(error)
 
 
 @needs_torch("2.10", "to see a saved tensor's hooks")
@@ -213,15 +212,13 @@ for step in range(6):
 def late_diff(source):
     subprocess.run(["git", "init", "-q"], check=True)
     path = written(source)
-    with pytest.raises(InplaceError, match="not repaired") as caught, track(steps=2, fix=True, dirpath="out"):
+    with track(steps=2, fix=True, dirpath="out"):
         run(path)
-    report = Report.load("out")
-    assert (report.status, report.patches) == ("failed", [])
-    assert ("git apply out/fix.diff" in " ".join(str(caught.value).split())) == Path("out/fix.diff").exists()
+    assert Report.load("out").status == "repaired"
     return path
 
 
-def test_a_late_error_is_not_repaired_but_gets_its_diff():
+def test_a_late_repair_gets_its_diff():
     source = LATE_SCRIPT.replace("KEPT", "[hidden]")
     path = late_diff(source)
     subprocess.run(["git", "apply", "out/fix.diff"], check=True)
@@ -268,9 +265,9 @@ for step in range(8):
 def test_a_late_edit_holds_for_the_write_that_failed_and_not_only_for_the_first(grad, shift):
     source = CHANGING_SCRIPT.replace("GRAD", grad).replace("SHIFT", shift)
     path = written(source)
-    with pytest.raises(InplaceError) as caught, track(steps=2, fix=True, dirpath="out"):
+    with track(steps=2, fix=True, dirpath="out") as tracker:
         run(path)
-    assert "gate = gate + shift`" not in str(caught.value)
+    assert "gate = gate + shift`" not in str(tracker.report)
     if Path("out/fix.diff").exists():
         subprocess.run(["git", "init", "-q"], check=True)
         subprocess.run(["git", "apply", "out/fix.diff"], check=True)
@@ -446,14 +443,12 @@ class FromAnIterator(Net):
         return self.loss(bonus(self.first(x), index == 3), y)
 
 
-@pytest.mark.parametrize("fix", [False, True])
-def test_the_watch_serves_a_step_that_cannot_be_replayed(fix):
+def test_the_watch_serves_a_step_that_cannot_run_again():
     with pytest.raises(InplaceError) as caught:
-        fit(lambda: FromAnIterator(None), InplaceGuard(steps=1, watch=True, fix=fix))
+        fit(lambda: FromAnIterator(None), InplaceGuard(steps=1, watch=True))
     assert_located(caught.value.conflicts, bonus)
-    assert ("not repaired" in str(caught.value)) == fix
     with pytest.raises(RuntimeError, match="SigmoidBackward0 keeps its output"):
-        fit(lambda: FromAnIterator(None), InplaceGuard(steps=1, fix=fix))
+        fit(lambda: FromAnIterator(None), InplaceGuard(steps=1))
 
 
 def test_the_guard_names_a_state_that_is_carried_over_late():

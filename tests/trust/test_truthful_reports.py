@@ -111,7 +111,7 @@ def test_the_switch_turns_a_slip_into_a_failure(part, method, monkeypatch):
     [
         (doubled, "is_patchable"),
         (doubled, "_changed_before_backup"),
-        (flag_on_a_chunk, "later_branch_reading"),
+        (flag_on_a_chunk, "turn_into_slice"),
         (flag_on_a_chunk, "Repairer.check_operation"),
     ],
 )

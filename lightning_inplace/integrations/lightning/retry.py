@@ -18,7 +18,8 @@ from lightning_inplace.integrations.lightning.other_callbacks import OutsideStat
 from lightning_inplace.integrations.lightning.packages import Trainer
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.output.notices import say
-from lightning_inplace.repair.retry.snapshot import LAZY_MODULE, Snapshot
+from lightning_inplace.repair.retry.kept_tensor import Part
+from lightning_inplace.repair.retry.snapshot import Snapshot
 from lightning_inplace.repair.rules import Rule
 from lightning_inplace.report import Action
 from lightning_inplace.run.findings import Failure
@@ -86,7 +87,8 @@ class Retry:
         self._notes: list[str] = []
 
     def recover(self) -> Recovery:
-        run, failed = self._run, self._failed
+        run = self._run
+        failed = self._failed
         self._step.is_retried = True
         self._keep_diagnosis(failed)
         # The graph is read now, since a retry lets go of it.
@@ -111,32 +113,38 @@ class Retry:
         if not self._is_diagnosed or self._diagnosis is None:
             return True
         faults = [fault for fault in self._diagnosis[1].faults if not fault.possible]
-        is_mendable = all(fault.save and fault.writes and is_patchable(fault) for fault in faults)
+        is_mendable = all(fault.save and is_patchable(fault) for fault in faults)
+        if not all(fault.writes for fault in faults):
+            return is_mendable and self._run.recorders.repairer.expect_unseen_writes(faults)
         return is_mendable and not all(fault.had_backup for fault in faults)
 
     def _has_both_lines(self) -> bool:
-        """The watch may have named them."""
-        is_watched = self._run.options.watch and self._run.phase is Phase.WATCHING
-        return is_watched and not self._failed.met_compiled and self._diagnosis is not None
+        """The watch may have named them. With no `fix`, it also stands for the wish that no later step runs twice."""
+        options = self._run.options
+        is_named = self._diagnosis is not None and not self._failed.met_compiled
+        return options.watch and self._is_late and (is_named or not options.fix)
 
     def _repair(self) -> Any:
-        step, patches = self._step, self._run.findings.patching.patches
+        step = self._step
+        patches = self._run.findings.patching.patches
         before = self._check_retry()
         if self._has_peers:
             if step.vote is None or not step.vote.stop():
                 raise _Refusal("the other ranks have gone on, and wait in a collective that this one did not reach")
             self._vote = step.vote
-        if step.outside is None:
-            raise _Refusal("the state before the step could not be kept")
-        lost = " and ".join([*before.lost(), *step.outside.lost()])
-        self._agree(f"the step has already changed {lost}, which cannot be restored" if lost else None)
+        self._agree("the state before the step could not be kept" if step.outside is None else None)
+        assert step.outside is not None
+        self._agree_that_nothing_is_lost(*(part.value for part in before.lost()), step.outside.lost())
         self._agree(strategies.why_no_repair_by_retry(self._trainer, step.index))
         is_compiled = self._any_rank(self._failed.met_compiled)
-        expected_losses, step.losses = step.losses, []
+        expected_losses = step.losses
+        step.losses = []
+        step.outside.begin_retry()
         self._restore()
-        with hooks_sent_to(step.outside.skip_if_it_has_run, self._trainer):
+        with hooks_sent_to(step.outside.run_hook_once, self._trainer):
             result = self._attempt()
         self._agree("" if result.error is not None else None)
+        self._agree_that_nothing_is_lost(step.outside.lost())
         # Compiled code rounds in other places and draws other random numbers, so its loss says nothing.
         self._agree(None if is_compiled or all(map(_is_same, step.losses, expected_losses)) else _OTHER_LOSS)
         if not self._any_rank(bool(patches.uncommitted)):
@@ -153,8 +161,8 @@ class Retry:
         if self._has_peers:  # the launcher may kill this process at any moment
             say(f"[rank {self._trainer.global_rank}] RuntimeError: {self._failed.error}")
         try:
-            if LAZY_MODULE in self._check_retry().lost():
-                raise _Refusal(f"the step initialised {LAZY_MODULE}")
+            if Part.LAZY_MODULE in self._check_retry().lost():
+                raise _Refusal("the step initialised a lazy module")
             self._watch_it_fail(skips_hooks=True)
             if not self._is_diagnosed and hooks_inside_a_step(self._trainer):  # the write may be in one of them
                 self._watch_it_fail(skips_hooks=False)
@@ -209,7 +217,8 @@ class Retry:
 
     def _restore(self) -> None:
         """Puts back the state before the step, as far as it was kept."""
-        trainer, step = self._trainer, self._step
+        trainer = self._trainer
+        step = self._step
         assert step.before is not None
         self._agree(strategies.why_no_retry(trainer))
         _release(self._failed)
@@ -217,7 +226,7 @@ class Retry:
         try:
             strategies.reset(trainer)
             if self._after is None:
-                self._after = keeping.after_failure(trainer, step.batch, step.index)
+                self._after = keeping.in_full(trainer, step.batch, step.index, lambda: True)
             internals.close_optimizer_step(trainer)
             step.before.restore()
         except Exception as error:
@@ -229,6 +238,12 @@ class Retry:
         """Raises on every rank if one objects. It is also a barrier."""
         if objections := [each for each in self._share(objection) if each is not None]:
             raise _Refusal(max(objections, key=len))
+
+    def _agree_that_nothing_is_lost(self, *changes: str | None) -> None:
+        lost = " and ".join(filter(None, changes))
+        self._agree(
+            f"the step would have to run again, but it changes {lost}, which cannot be put back" if lost else None
+        )
 
     def _any_rank(self, holds: bool) -> bool:
         return any(self._share(holds))
@@ -243,7 +258,8 @@ class Retry:
         return self._run.findings.steps_advice if self._is_late else "Run once without torch.compile to get the lines."
 
     def _error(self) -> BaseException:
-        findings, first = self._run.findings, self._failed.error
+        findings = self._run.findings
+        first = self._failed.error
         if self._diagnosis is None:
             findings.discard()
             error = first or RuntimeError(

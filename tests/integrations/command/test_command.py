@@ -249,7 +249,7 @@ def test_a_late_error_names_the_steps_that_would_catch_it():
 
 def test_an_error_that_the_script_turns_into_an_exit_is_still_explained():
     write("train.py", LOOP + "try:\n    train(1)\nexcept RuntimeError:\n    sys.exit(3)\n")
-    result = forked("--steps", "0", "train.py")
+    result = forked("--no-watch", "--steps", "0", "train.py")
     assert result.returncode == 3
     assert "--steps 1 would track it" in result.stderr
 
