@@ -104,7 +104,7 @@ class InplaceError(RuntimeError):
 
 
 class InplaceWarning(UserWarning):
-    """An in-place fault that PyTorch lets through, or a side effect of one that was repaired.
+    """An in-place fault that PyTorch lets through.
 
     Example:
         >>> warnings.simplefilter("error", InplaceWarning)  # such a fault now stops the run

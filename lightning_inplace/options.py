@@ -22,7 +22,7 @@ class Options:
         profile: Measure memory and time for each layer in the tracked steps.
         check_silent: Look for faults that PyTorch lets through, in the tracked steps.
         dirpath: The folder or URL for the report, the events and the diff.
-        watch: After the tracked steps, keep a light record, so that a later error is diagnosed with no replay.
+        watch: After the tracked steps, keep a light record, so that a later error is diagnosed with no retry.
         every: Also track one step in each `every` in full.
         strict: A silent fault is an error.
         ignore: Patterns for the packages, files or modules whose silent faults are known, as `patterns_of` gives them.

@@ -104,7 +104,7 @@ def track(
 
     Args:
         model: Gives the modules their names. Any other top-level model is named by its class.
-        steps: How many steps to track in full. None is all of them. Patches hold to the end of the block.
+        steps: How many steps to track in full. None is all of them. Repair goes on to the end of the block.
         fix: Repair what can be repaired safely, and make the diff.
         profile: Measure memory and time for each layer.
         check_silent: Warn of faults that PyTorch lets through.

@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         "--watch",
         action=argparse.BooleanOptionalAction,
         help="keep a light record after the tracked steps, to diagnose a later error (default: on, except under a "
-        "Lightning Trainer, which replays the step)",
+        "Lightning Trainer, which runs the step again)",
     )
     parser.add_argument(
         "--dirpath",
