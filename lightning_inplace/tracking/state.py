@@ -50,6 +50,5 @@ class Records:
         self.announce(fault)
 
     def announce(self, fault: Fault) -> None:
-        """Passes a tracked step's silent or repaired fault on at once, perhaps on one of the engine's threads."""
-        if self.level is Level.TRACKED:
-            self._on_new_fault(fault.key)
+        """Passes a silent or repaired fault on at once, perhaps on one of the engine's threads."""
+        self._on_new_fault(fault.key)
