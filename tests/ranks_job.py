@@ -1,8 +1,10 @@
 """Jobs for two gloo ranks on loopback. `python ranks_job.py JOB STRATEGY` starts both."""
 
 import sys
+import time
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import lightning as L
@@ -47,8 +49,11 @@ class Model(Net):
             raise ValueError("the user's own")
         if self.fault in ("flag", "refused"):
             return self.drop(hidden.chunk(1)[0] if self.fault == "refused" else hidden.exp())
-        if self.fault == "chunk":
-            return hidden.chunk(1)[0].mul_(2)
+        if self.fault == "leaf":
+            return hidden * self.last.bias.mul_(2)
+        if self.fault == "out":
+            noise = torch.rand(4)
+            return hidden * noise + torch.neg(noise, out=noise)
         if self.fixed:
             return hidden + 1
         hidden += 1
@@ -117,6 +122,10 @@ REPAIRS = {
     "recomputed": ({"fault": "recomputed", "ranks": (1,)}, {}),
     "refused": ({"fault": "refused"}, {}),
     "compiled": ({"fault": "compiled", "ranks": (1,)}, {}),
+    "late, all ranks": ({"fault": "add", "start": 2}, {}),
+    "late, rank 0, gathering": ({"fault": "add", "ranks": (0,), "start": 2, "gather": True}, {}),
+    "late, rank 1, manual": ({"fault": "flag", "ranks": (1,), "start": 2, "manual": True}, {}),
+    "late, rank 1, last step": ({"fault": "add", "ranks": (1,), "start": 3}, {}),
 }
 
 
@@ -131,6 +140,7 @@ SPECIAL_REPAIRS = {
         {"accumulate_grad_batches": 2},
     ),
     "static graph": ("static", {"fault": "add", "start": 0}, {}),
+    "static graph, late": ("static", {"fault": "add", "start": 2}, {}),
     "unknown strategy": ("other", {"fault": "add"}, {}),
 }
 
@@ -160,16 +170,15 @@ FAILURES = {
     "both": ({"fault": "add"}, {}),
     "stuck": ({"fault": "refused", "ranks": (1,), "gather": True}, {}),
     "crash": ({"fault": "crash", "ranks": (1,)}, {}),
-    "late": ({"fault": "add", "ranks": (1,), "start": 2}, {"steps": 1, "fix": True}),
+    "late": ({"fault": "out", "ranks": (1,), "start": 2}, {"steps": 1, "fix": True}),
     "late-both": ({"fault": "add", "start": 2}, {"steps": 1}),
     "late-gather": ({"fault": "add", "ranks": (1,), "start": 2, "gather": True}, {"steps": 1}),
-    "late-fix": ({"fault": "add", "start": 2}, {"steps": 1, "fix": True}),
-    "stuck-fix": ({"fault": "chunk", "ranks": (1,)}, {"fix": True}),
+    "stuck-fix": ({"fault": "leaf", "ranks": (1,)}, {"fix": True}),
 }
 
 
 def spawned(strategy):
-    guard = InplaceGuard(fix=True)
+    guard = InplaceGuard(fix=True, steps=1)
     weights = train(strategy, {"fault": "add", "ranks": (1,)}, guard)[0]
     torch.testing.assert_close(weights, train(strategy, {"fault": "add", "ranks": (1,), "fixed": True})[0])
     print("parent:", guard.report.status, guard.report.conflicts[0].ranks, len(guard.report.patches))
@@ -178,6 +187,36 @@ def spawned(strategy):
         train(strategy, {"fault": "add", "ranks": (1,)}, guard)
     except torch.multiprocessing.ProcessRaisedException as error:
         print("parent:", guard.report.status, guard.report.conflicts[0].ranks, "hidden += 1" in str(error))
+
+
+def plain_loop(strategy):
+    """Rank 1 alone has a late fault. Each rank in turn is slow, so that the other is ahead of it."""
+    fabric = L.Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    fabric.launch()
+    rank = fabric.global_rank
+
+    def weights(context, start, is_faulty, slow_rank=None):
+        torch.manual_seed(0)
+        model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with context(model):
+            for step, x in enumerate(torch.randn(20, 3, 4) + rank):
+                hidden = model(x).sigmoid()
+                if rank == 1 and step >= start:
+                    hidden = hidden.mul_(2) if is_faulty else hidden * 2
+                optimizer.zero_grad()
+                hidden.square().mean().backward()
+                time.sleep(1.1 if rank == slow_rank and step in (start - 1, 19) else 0)
+                optimizer.step()
+        return model.state_dict()
+
+    for start, slow_rank in [(5, 0), (19, 1)]:
+        began = time.monotonic()
+        tracker = partial(track, fix=True, steps=2, dirpath=f"from {start}")
+        repaired = weights(tracker, start, True, slow_rank)
+        assert time.monotonic() - began < 10, "a rank has waited in vain"
+        torch.testing.assert_close(repaired, weights(nullcontext, start, False), rtol=0, atol=0)
+    fabric.barrier()
 
 
 def second_forward(strategy):

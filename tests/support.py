@@ -29,7 +29,7 @@ def needs_torch(release, what):
     return pytest.mark.skipif(torch.__version__ < release, reason=f"{what} needs torch {release}")
 
 
-needs_eager_replay = needs_torch("2.6", "a replay of compiled code")
+needs_eager_retry = needs_torch("2.6", "a retry of compiled code")
 needs_indexing = needs_torch("2.4", "to see `x[i]`")
 needs_fsdp2 = needs_torch("2.6", "FSDP2")
 

@@ -11,13 +11,19 @@ from lightning_inplace.repair.rules import Rule, Spot
 from lightning_inplace.report import Action, from_plain
 from lightning_inplace.tracking.naming import Names
 from lightning_inplace.tracking.places import BACKWARD_SCOPE
+from lightning_inplace.tracking.records import Level
 
 FORMAT_VERSION = 1
 
 
-def to_stored(rules: dict[Rule, int]) -> dict[str, Any]:
+def to_stored(rules: dict[Rule, int], level: Level) -> dict[str, Any]:
     plain = [asdict(rule) | {"extra_bytes": extra_bytes} for rule, extra_bytes in rules.items()]
-    return {"format_version": FORMAT_VERSION, "rules": plain}
+    return {"format_version": FORMAT_VERSION, "rules": plain, "level": level.name}
+
+
+def level_of(state: dict[str, Any]) -> Level:
+    """How much of a step must be intercepted to repair these faults again. Earlier releases did not store it."""
+    return Level.__members__.get(state.get("level", ""), Level.RECORDED)
 
 
 def from_stored(state: dict[str, Any], names: Names) -> dict[Rule, int]:

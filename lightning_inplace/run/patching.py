@@ -32,6 +32,7 @@ class Patching:
     def resume(self, state: dict[str, Any]) -> None:
         with logging_io_errors("restore the checkpoint's patches"):
             self._resumed = stored.from_stored(state, self._records.names)
+            self._records.need(stored.level_of(state) if self._resumed else Level.OFF)
         for rule in self._resumed:
             # No line is ever known by this key. It tells tracking to expect a repair, which may be of a silent fault.
             self._records.ledger.culprits.add(rule)
@@ -40,7 +41,7 @@ class Patching:
         self.patches.commit()
 
     def stored(self) -> dict[str, Any]:
-        return stored.to_stored(self._resumed | self.patches.rules)
+        return stored.to_stored(self._resumed | self.patches.rules, self._records.least_level)
 
     def is_new(self, fault: Fault) -> bool:
         if self._records.level is Level.TRACKED or not fault.writes:

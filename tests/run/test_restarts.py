@@ -9,7 +9,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.run import ranks
-from lightning_inplace.run.ranks import News, Ranks
+from lightning_inplace.run.ranks import Ranks, RankUpdate
 
 
 @pytest.fixture
@@ -36,15 +36,15 @@ def become(monkeypatch):
 def test_ranks_hear_each_other_and_nothing_from_before(become, had_joined):
     for rank in had_joined:
         link = become(rank)
-        link.send(News(rank, error="before the restart"))
+        link.send(RankUpdate(rank, error="before the restart"))
         Vote(link.store("step 0")).may_begin_backward(waits=False)
 
     first = become(0, restarts=1)
     first.lead("the new folder")
     second = become(1)
-    second.send(News(1, notes=["after the restart"]))
+    second.send(RankUpdate(1, notes=["after the restart"]))
     Vote(second.store("step 0")).may_begin_backward(waits=False)
 
-    assert become(0, first).receive() == [News(1, notes=["after the restart"])]
+    assert become(0, first).receive() == [RankUpdate(1, notes=["after the restart"])]
     assert ranks.count_of(first.store("step 0"), "arrived") == 1
     assert become(1, second).leaders_word() == ["the new folder"]

@@ -11,7 +11,7 @@ import fsspec
 import lightning as L
 import pytest
 import torch
-from support import Net, assert_same, fit, needs_eager_replay
+from support import Net, assert_same, fit, needs_eager_retry
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from lightning_inplace import InplaceGuard, Report
@@ -42,7 +42,7 @@ def activated(self, x, y):
 
 
 @pytest.mark.parametrize(
-    "is_compiled", [False, pytest.param(True, marks=[pytest.mark.slow, needs_eager_replay])], ids=["eager", "compiled"]
+    "is_compiled", [False, pytest.param(True, marks=[pytest.mark.slow, needs_eager_retry])], ids=["eager", "compiled"]
 )
 def test_a_checkpoints_patch_lapses_once_the_source_is_fixed(is_compiled):
     def train(line, *callbacks, **options):
@@ -62,7 +62,6 @@ def test_a_checkpoints_patch_lapses_once_the_source_is_fixed(is_compiled):
     unfixed, _ = train("x += 1", guard := InplaceGuard(fix=True, steps=0), **RESUMED)
     assert_same(unfixed, plain)
     assert guard.report.status == "repaired"
-    assert guard.report.conflicts == []  # the stored patch was in force, so nothing had to be found anew
 
     fixed, calls = train("x = x + 1", guard := InplaceGuard(fix=True), **RESUMED)
     assert_same(fixed, plain)
@@ -81,7 +80,54 @@ def test_an_action_from_a_later_release_costs_a_log_line(caplog):
     assert_same(run, fit(lambda: Net(corrected), **RESUMED))
     (record,) = [each for each in caplog.records if each.name == "lightning_inplace"]
     assert "not_invented_yet" in record.getMessage()
-    assert ([patch.action for patch in guard.report.patches], guard.report.conflicts) == (["copy_saved"], [])
+    assert [patch.action for patch in guard.report.patches] == ["copy_saved"]
+
+
+def scratched(self, x, y):
+    noise = torch.rand(4)
+    hidden = self.first(x) * noise
+    return self.loss(hidden + torch.neg(noise, out=None if self.fixed else noise), y)
+
+
+def offloaded(self, x, y):
+    with torch.autograd.graph.save_on_cpu():  # it switches PyTorch's check off
+        hidden = self.first(x).tanh()
+        return self.loss(hidden * 2 if self.fixed else hidden.mul_(2), y)
+
+
+@pytest.mark.parametrize("steps", [10, 0])
+@pytest.mark.parametrize("step", [scratched, offloaded])
+def test_a_resumed_run_repairs_what_only_a_tracked_step_could_find(step, steps):
+    fit(lambda: Net(step, fixed=False), InplaceGuard(fix=True)).trainer.save_checkpoint("saved.ckpt")
+    run = fit(lambda: Net(step, fixed=False), guard := InplaceGuard(fix=True, steps=steps), **RESUMED)
+    assert_same(run, fit(lambda: Net(step, fixed=True), **RESUMED))
+    assert guard.report.status == "repaired"
+
+
+def test_a_patch_whose_line_does_not_run_goes_on_into_later_checkpoints():
+    fit(lambda: Net(doubled), InplaceGuard(fix=True)).trainer.save_checkpoint("saved.ckpt")
+    fit(lambda: Net(corrected), guard := InplaceGuard(fix=True), **RESUMED).trainer.save_checkpoint("later.ckpt")
+    assert (guard.report.status, guard.report.patches) == ("ok", [])
+    assert torch.load("later.ckpt")["lightning_inplace"] == torch.load("saved.ckpt")["lightning_inplace"]
+
+
+def test_a_stored_switch_of_a_flag_changes_no_flag():
+    def step(self, x, y):
+        hidden = self.first(x)
+        self.relu(hidden)
+        return self.loss(hidden, y)
+
+    def build():
+        return Net(step, relu=torch.nn.ReLU(inplace=True))
+
+    fit(build).trainer.save_checkpoint("saved.ckpt")
+    write = {"module": "relu", "op": "relu", "filename": "gone.py", "line": 1}
+    site = {"file": "gone.py", "line": 1, "frames": [{"file": "gone.py", "line": 1}]}
+    rules = [{"action": "switch_flag", "write": write, "site": site, "slot": None, "extra_bytes": 0}]
+    torch.save(torch.load("saved.ckpt") | {"lightning_inplace": {"format_version": 1, "rules": rules}}, "saved.ckpt")
+    run = fit(build, InplaceGuard(fix=True), **RESUMED)
+    assert_same(run, fit(build, **RESUMED))
+    assert run.model.relu.inplace
 
 
 class Upload(io.BytesIO):

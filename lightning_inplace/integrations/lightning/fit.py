@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace.integrations.lightning import internals, keeping, strategies
 from lightning_inplace.integrations.lightning.loggers import Loggers
 from lightning_inplace.integrations.lightning.other_callbacks import OutsideState, hooks_sent_to
@@ -39,8 +40,11 @@ class GuardedFit:
         on_publish: Callable[[Report], None],
         ignore_option: str,
     ) -> None:
-        self._trainer, self.model, self._is_wanted = trainer, trainer.lightning_module, is_wanted
-        self._on_publish, self._loggers = on_publish, Loggers(trainer)
+        self.model = trainer.lightning_module
+        self._trainer = trainer
+        self._is_wanted = is_wanted
+        self._on_publish = on_publish
+        self._loggers = Loggers(trainer)
         publisher = partial(open_publisher, trainer, options.folder)
         front_end = FrontEnd(
             fix_option="InplaceGuard(fix=True)",
@@ -55,7 +59,9 @@ class GuardedFit:
         self._step: Step | None = None
         self._step_numbers = itertools.count()
         self._batch_index = 0
-        self._is_in_batch = self._is_closed = self._has_met_compiled = False
+        self._is_in_batch = False
+        self._is_closed = False
+        self._has_met_compiled = False
         self._unwrap: Callable[[], None] | None = None
         self.run.open()
         if name := internals.missing_name(trainer):
@@ -71,7 +77,8 @@ class GuardedFit:
         return self.run.findings.patching.stored()
 
     def batch_started(self, batch_index: int) -> None:
-        self._batch_index, self._is_in_batch = batch_index, True
+        self._batch_index = batch_index
+        self._is_in_batch = True
         self.run.publish_start()
         self.run.begin_batch(f"epoch {self._trainer.current_epoch}, batch {batch_index}")
         if self._unwrap is None:
@@ -102,26 +109,20 @@ class GuardedFit:
         if self._is_closed or not self._is_wanted():
             return function()
         run.pause()
-        step = Step(function, kwargs.get("batch"), self._batch_index)
-        if self._can_retry and "batch" in kwargs:
-            with run.records.gaps.guarding("keep the state for a retry"):
-                self._keep_state(step)
-        try:
-            self._step = step
-            result = self._first_attempt(step)
-            value = result.value
-            if result.error is not None or step.is_retried:
-                recovery = Retry(run, self._trainer, step, result).recover()
-                if recovery.error is not None:
-                    self.close(recovery.error, recovery.notes)
-                    raise recovery.error from None
-                value = recovery.value
-                del result, step
-                self._step = None
-                gc.collect()  # the failed attempt's traceback holds its snapshot in a cycle
-        finally:
-            self._step = None
         is_tracking = run.phase is Phase.TRACKING
+        step = Step(function, kwargs.get("batch"), self._batch_index)
+        if self._can_retry and "batch" in kwargs and (is_tracking or run.options.fix or not run.options.watch):
+            try:
+                with without_function_modes():
+                    self._keep_state(step, may_repair=is_tracking and run.options.fix)
+            except Exception:
+                run.records.gaps.internal_error("keep the state for a retry")
+        result = run.step(function, step.batch) if step.outside is None else self._first_attempt(step)
+        value = result.value
+        if result.error is not None or step.is_retried:
+            value = self._recover(step, result)
+            del result, step
+            gc.collect()  # the failed attempt's traceback holds its snapshot in a cycle
         if (is_tracking or run.options.watch) and run.records.ledger.has_live_saves():
             # Part of the graph has outlived the step, so the optimizer's writes may matter to the next.
             run.intercept(root=run.model_root, profiles=False)
@@ -130,34 +131,49 @@ class GuardedFit:
             run.records.observers.announce(run.records.observers.optimizer_started)
         return value
 
+    def _keep_state(self, step: Step, may_repair: bool) -> None:
+        run = self.run
+        trainer = self._trainer
+        if not may_repair:
+            step.before = keeping.for_diagnosis(trainer, self.model, step.batch, self._generators)
+            return
+        if run.ranks.rank is not None:
+            step.vote = Vote(run.ranks.store(f"step {next(self._step_numbers)}"))
+        # Only a step with compiled code is likely to need a retry, so only then are large weights copied.
+        step.before = keeping.in_full(
+            trainer, step.batch, step.index, lambda: self._has_met_compiled or run.recorders.skipped_compiled
+        )
+        step.outside = OutsideState(trainer, step.before, run.records.ledger)
+
     def _first_attempt(self, step: Step) -> StepResult:
-        if step.outside is None or step.before is None:
-            result = self.run.step(step.function, step.batch)
-        else:
-            try:
-                with hooks_sent_to(step.outside.note_hook, self._trainer):
-                    result = self.run.step(step.function, step.batch, observers=[step.before])
-            except AnotherRankFailed:
-                step.is_retried = True
-                result = StepResult(met_compiled=self.run.recorders.met_compiled)
+        """For a step that a retry may repair."""
+        assert step.outside is not None
+        assert step.before is not None
+        try:
+            self._step = step
+            with hooks_sent_to(step.outside.run_hook_once, self._trainer):
+                result = self.run.step(step.function, step.batch, observers=[step.before])
+        except AnotherRankFailed:
+            step.is_retried = True
+            result = StepResult(met_compiled=self.run.recorders.met_compiled)
+        finally:
+            self._step = None
         self._has_met_compiled |= result.met_compiled
-        if result.error is not None and step.before is not None and not result.is_diagnosed:
-            step.before.note_untracked_run()
+        if not result.is_diagnosed:
+            step.before.stop_copying()
         return result
+
+    def _recover(self, step: Step, failed: StepResult) -> Any:
+        try:
+            self._step = step
+            recovery = Retry(self.run, self._trainer, step, failed).recover()
+        finally:
+            self._step = None
+        if recovery.error is not None:
+            self.close(recovery.error, recovery.notes)
+            raise recovery.error from None
+        return recovery.value
 
     def _completes_step(self) -> bool:
         trainer = self._trainer
         return (self._batch_index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
-
-    def _keep_state(self, step: Step) -> None:
-        run, trainer = self.run, self._trainer
-        if not (run.options.fix and run.phase is Phase.TRACKING):
-            step.before = keeping.for_diagnosis(trainer, step.batch, self._generators)
-            return
-        if run.ranks.rank is not None:
-            step.vote = Vote(run.ranks.store(f"step {next(self._step_numbers)}"))
-        # Only a step with compiled code is likely to need a retry, so only then are weights copied.
-        step.before = keeping.for_repair(
-            trainer, step.batch, step.index, lambda: self._has_met_compiled or run.recorders.skipped_compiled
-        )
-        step.outside = OutsideState(trainer, step.before.seen, run.records.ledger)

@@ -1,12 +1,12 @@
 """Every private name of Lightning's that the guard uses. No public hook can run a step again."""
 
-import copy
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from typing import Any
 
 from lightning_inplace.integrations.lightning.packages import LightningModule, Trainer
+from lightning_inplace.repair.retry.kept_tensor import Part
 from lightning_inplace.repair.retry.snapshot import Snapshot
 
 # Runs one step, given the function that does so once and the arguments of `training_step`.
@@ -37,7 +37,9 @@ class _Wrapper:
     """
 
     def __init__(self, loop: object, name: str, function: Callable[..., Any]) -> None:
-        self._loop, self._name, self._function = loop, name, function
+        self._loop = loop
+        self._name = name
+        self._function = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
@@ -49,12 +51,15 @@ class _Wrapper:
 def wrap_steps(trainer: Trainer, run_step: RunStep) -> Callable[[], None]:
     """Sends each step through `run_step`, and returns the function that undoes this."""
     loops = trainer.fit_loop.epoch_loop
-    automatic, manual = loops.automatic_optimization, loops.manual_optimization
-    make_closure, run_manual = automatic._make_closure, manual.run
+    automatic = loops.automatic_optimization
+    manual = loops.manual_optimization
+    make_closure = automatic._make_closure
+    run_manual = manual.run
 
     def guarded_closure(kwargs: Any, *args: Any) -> Any:
         inner = make_closure(kwargs, *args)
-        outer = copy.copy(inner)  # wrapping `inner` itself would make a cycle that keeps the batch alive
+        outer = object.__new__(type(inner))  # wrapping `inner` itself would make a cycle that keeps the batch alive
+        vars(outer).update(vars(inner))
         outer.closure = partial(run_step, inner.closure, kwargs)  # type: ignore[method-assign]
         return outer
 
@@ -72,7 +77,7 @@ def wrap_steps(trainer: Trainer, run_step: RunStep) -> Callable[[], None]:
 def keep_loop_state(trainer: Trainer, snapshot: Snapshot) -> None:
     """What `self.log` has gathered, and the counters behind `global_step`."""
     loops = trainer.fit_loop.epoch_loop
-    snapshot.keep(loops._results, whole=True)
+    snapshot.keep(loops._results, Part.LOOP)
     snapshot.keep_bindings(loops._results)
     if trainer.lightning_module.automatic_optimization:
         snapshot.keep(loops.automatic_optimization.optim_progress)
@@ -80,8 +85,21 @@ def keep_loop_state(trainer: Trainer, snapshot: Snapshot) -> None:
         snapshot.keep(loops.manual_optimization.optim_step_progress)
 
 
-def logged_values(trainer: Trainer) -> object:
-    return trainer.fit_loop.epoch_loop._results
+@contextmanager
+def noting_logs(trainer: Trainer) -> Iterator[list[Callable[[], None]]]:
+    """Gives a function for each `self.log` in the block, which logs the same again."""
+    results = trainer.fit_loop.epoch_loop._results
+    logs: list[Callable[[], None]] = []
+
+    def log(*args: Any, **kwargs: Any) -> None:
+        logs.append(partial(type(results).log, results, *args, **kwargs))
+        logs[-1]()
+
+    try:
+        vars(results)["log"] = log
+        yield logs
+    finally:
+        vars(results).pop("log", None)
 
 
 def close_optimizer_step(trainer: Trainer) -> None:

@@ -2,60 +2,42 @@
 
 from collections.abc import Callable
 
+from torch import Tensor
 from torch.nn import Module
 
 from lightning_inplace.integrations.lightning import internals
-from lightning_inplace.integrations.lightning.packages import Trainer
-from lightning_inplace.repair.retry.randomness import is_generator
+from lightning_inplace.integrations.lightning.packages import LightningModule, Trainer
+from lightning_inplace.repair.retry.kept_tensor import Part
+from lightning_inplace.repair.retry.randomness import GENERATORS
 from lightning_inplace.repair.retry.snapshot import Snapshot
-
-_MOST_BATCH_BYTES = 64 << 20  # of one tensor
 
 
 def generators_of(model: Module) -> list[object]:
-    return [value for module in model.modules() for value in vars(module).values() if is_generator(value)]
+    values = (value for module in model.modules() for value in vars(module).values())
+    return [value for value in values if issubclass(type(value), GENERATORS)]
 
 
-def for_diagnosis(trainer: Trainer, batch: object, generators: list[object]) -> Snapshot:
+def for_diagnosis(trainer: Trainer, model: LightningModule, batch: object, generators: list[object]) -> Snapshot:
     """Just enough for a retry to take the same path. It is taken before every step, so it must be cheap."""
-    model = trainer.lightning_module
     snapshot = Snapshot(trainer.strategy.root_device, skip=trainer)
-    snapshot.keep_batch(batch, most_bytes=0)
+    snapshot.keep(batch, Part.BATCH)
     snapshot.keep_bindings(model)
     for generator in generators:
         snapshot.keep(generator)
-    if not model.automatic_optimization:
-        for parameter in model.parameters():  # toggling changes their requires_grad
-            snapshot.keep_parameter(parameter)
+    if not model.automatic_optimization:  # the step may toggle them
+        snapshot.keep_requires_grad(_optimized(trainer))
     return snapshot
 
 
-def for_repair(trainer: Trainer, batch: object, batch_index: int, is_worth_copying: Callable[[], bool]) -> Snapshot:
+def in_full(trainer: Trainer, batch: object, batch_index: int, is_worth_copying: Callable[[], bool]) -> Snapshot:
     """Enough for a retry to count as the step itself, or to know that it cannot."""
-    snapshot = Snapshot(trainer.strategy.root_device, skip=trainer, is_worth_copying=is_worth_copying)
-    snapshot.keep_batch(batch, _MOST_BATCH_BYTES)
-    _keep_training_state(snapshot, trainer, batch_index)
-    if not trainer.lightning_module.automatic_optimization:
-        snapshot.watch_optimizer_steps(lambda: trainer.global_step)
-    return snapshot
-
-
-def after_failure(trainer: Trainer, batch: object, batch_index: int) -> Snapshot:
-    """The state to go back to if no retry repairs the step. Large tensors are copied as a retry writes to them."""
-    snapshot = Snapshot(trainer.strategy.root_device, skip=trainer)
-    snapshot.keep_batch(batch, _MOST_BATCH_BYTES)
-    _keep_training_state(snapshot, trainer, batch_index)
-    return snapshot
-
-
-def _keep_training_state(snapshot: Snapshot, trainer: Trainer, batch_index: int) -> None:
     model = trainer.lightning_module
+    snapshot = Snapshot(trainer.strategy.root_device, trainer, is_worth_copying)
+    snapshot.keep(batch, Part.BATCH)
     # First, so that they are kept as what they are even if the model holds them too.
     for optimizer in trainer.optimizers:
-        if model.automatic_optimization:  # the step can change a rate, but not the optimizer's state
-            snapshot.keep(optimizer.param_groups, whole=True)
-        else:
-            snapshot.keep(optimizer)
+        # In automatic optimization the step can change a rate, but not the optimizer's state.
+        snapshot.keep(optimizer.param_groups if model.automatic_optimization else optimizer, Part.OPTIMIZER)
     for config in trainer.lr_scheduler_configs:
         snapshot.keep(config.scheduler)
     snapshot.keep(model)
@@ -64,8 +46,12 @@ def _keep_training_state(snapshot: Snapshot, trainer: Trainer, batch_index: int)
         snapshot.keep_bindings(trainer.strategy.model)
     if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
         snapshot.keep(vars(scaler))
-    dropped = set()
-    if internals.drops_gradients_first(trainer, model, batch_index):
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        dropped = {id(parameter) for group in groups for parameter in group["params"]}
-    snapshot.keep_gradients(dropped)
+    if not model.automatic_optimization:
+        snapshot.watch_optimizer_steps(lambda: trainer.global_step)
+    drops_gradients = internals.drops_gradients_first(trainer, model, batch_index)
+    snapshot.keep_gradients(set(map(id, _optimized(trainer))) if drops_gradients else ())
+    return snapshot
+
+
+def _optimized(trainer: Trainer) -> list[Tensor]:
+    return [each for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]]

@@ -1,78 +1,101 @@
 """Lets the other callbacks' hooks run once in a step that runs twice, and notices what cannot be put back."""
 
-from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace._torch.tensors import version_of
 from lightning_inplace.integrations.lightning import internals
 from lightning_inplace.integrations.lightning.packages import Trainer
-from lightning_inplace.repair.retry.fingerprint import fingerprint
+from lightning_inplace.repair.retry.fingerprint import Fingerprint, Named
+from lightning_inplace.repair.retry.randomness import keep_randomness, states_in
+from lightning_inplace.repair.retry.snapshot import Snapshot
 from lightning_inplace.tracking.ledger import Ledger
 
 _HOOKS_INSIDE_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
-_OUTSIDE = "a global, a callback or the data module"
 _BY_A_HOOK = "the model from a callback's hook"
 
 
 class OutsideState:
-    """Follows the first attempt at one step. `kept` has the ids of all that the snapshot can put back.
+    """Follows what lies outside a step's snapshot.
 
-    A retry undoes the step and skips the hooks that have run. That is exact only if the step has changed nothing
-    outside the snapshot, and the hooks nothing inside it.
+    A retry undoes the step and skips the hooks that have run. That is exact only if the step changes nothing outside
+    the snapshot, and the hooks nothing inside it. What is too large to read in every tracked step is read before and
+    after the retry instead.
     """
 
-    def __init__(self, trainer: Trainer, kept: Container[int], ledger: Ledger) -> None:
+    def __init__(self, trainer: Trainer, snapshot: Snapshot, ledger: Ledger) -> None:
         self._trainer = trainer
-        self._kept = kept
-        self._ledger = ledger
-        self._lost: set[str] = set()
-        self._outside = self._read_outside()
-        self._unrepeated: Counter[object] = Counter()
+        self._snapshot = snapshot
+        self._last_write = partial(_last_write, ledger)
+        self._lost: str | None = None
+        self._large: list[Named] | None = None  # set in the retry
+        self._logs: defaultdict[object, list[list[Callable[[], None]]]] = defaultdict(list)  # of each call of a hook
+        self._latest = self._read()
 
-    def lost(self) -> list[str]:
-        return sorted(self._lost | ({_OUTSIDE} if self._read_outside() != self._outside else set()))
+    def lost(self) -> str | None:
+        """The first thing that was changed for good."""
+        self._lost = self._lost or self._read().change_since(self._latest)
+        return self._lost
 
-    def note_hook(self, key: object, hook: Callable[[], Any]) -> None:
-        with without_function_modes():
-            self._lost.update(self.lost())
-            inside = self._read_inside()
-        self._unrepeated[key] += 1
-        hook()
-        with without_function_modes():
-            self._lost.update([_BY_A_HOOK] if self._read_inside() != inside else [])
-            self._outside = self._read_outside()
+    def begin_retry(self) -> None:
+        self._large = self._read().unread
+        self._latest = self._read()
 
-    def skip_if_it_has_run(self, key: object, hook: Callable[[], Any]) -> None:
-        self._unrepeated[key] -= 1
-        if self._unrepeated[key] < 0:
+    def run_hook_once(self, key: object, hook: Callable[[], Any]) -> None:
+        is_retry = self._large is not None
+        if is_retry and self._logs[key]:
+            for log in self._logs[key].pop(0):
+                log()
+            return
+        lost = self.lost()
+        inside = None if is_retry else self._read_inside()
+        self._lost = lost or _BY_A_HOOK  # it stands if the hook raises
+        with internals.noting_logs(self._trainer) as logs:
             hook()
+        self._logs[key] += [] if is_retry else [logs]
+        if inside is None or not self._read_inside().change_since(inside):
+            self._lost = lost
+        self._latest = self._read()
 
-    def _read_outside(self) -> list[object]:
+    def _read(self) -> Fingerprint:
         trainer: Any = self._trainer
-        classes = {type(module): None for module in trainer.lightning_module.modules()}
-        return fingerprint(
-            [*other_callbacks(trainer), trainer.datamodule, tuple(classes)], self._kept, self._last_write
-        )
+        callbacks = other_callbacks(trainer)
+        roots = self._large
+        if roots is None:
+            # A progress bar is redrawn by a thread of its own.
+            watched = (each for each in callbacks if each is not trainer.progress_bar_callback)
+            roots = [(f"the callback {type(each).__name__}", _state_of(each)) for each in watched]
+            roots += [("the data module", trainer.datamodule), *self._snapshot.unkept]
+        skipped = self._snapshot.kept.union(map(id, callbacks))
+        with without_function_modes():
+            return Fingerprint(roots, skipped, self._last_write, is_quick=self._large is None)
 
-    def _read_inside(self) -> list[object]:
-        model = self._trainer.lightning_module
-        gradients = [parameter.grad for parameter in model.parameters()]
-        held = [model, gradients, internals.logged_values(self._trainer), torch.default_generator]
-        # What the model's classes can reach is outside the snapshot.
-        classes = {id(type(module)) for module in model.modules()}
-        return fingerprint(held, {id(self._trainer), *classes}, self._last_write)
+    def _read_inside(self) -> Fingerprint:
+        trainer = self._trainer
+        model = trainer.lightning_module
+        groups = [optimizer.param_groups for optimizer in trainer.optimizers]
+        outside = {id(trainer), *(id(value) for _, value in self._snapshot.unkept)}
+        with without_function_modes():
+            gradients = [parameter.grad for parameter in model.parameters()]
+            roots = [model, *gradients, *groups, states_in(keep_randomness(trainer.strategy.root_device))]
+            return Fingerprint([(_BY_A_HOOK, each) for each in roots], outside, self._last_write, is_quick=False)
 
-    def _last_write(self, tensor: Tensor) -> object:
-        """A write through `.data` moves no version."""
-        storage = self._ledger.find(tensor)
-        return version_of(tensor), storage and storage.last_write
+
+def _last_write(ledger: Ledger, tensor: Tensor) -> object:
+    """A write through `.data` moves no version."""
+    storage = ledger.find(tensor)
+    return id(tensor), version_of(tensor), storage and storage.last_write
+
+
+def _state_of(callback: object) -> list[object]:
+    """Without what `hooks_sent_to` has put there."""
+    return [type(callback), *(value for name, value in vars(callback).items() if name not in _HOOKS_INSIDE_A_STEP)]
 
 
 def other_callbacks(trainer: Any) -> list[Any]:

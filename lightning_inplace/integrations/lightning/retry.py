@@ -153,6 +153,8 @@ class Retry:
             patches.runs_eagerly = True
             for rule in sorted(patches.uncommitted, key=lambda rule: not rule.save_is_compiled)[:1]:
                 patches.add(Rule(Action.RUN_EAGERLY.value, rule.write, site=rule.site))
+        for snapshot in filter(None, (before, self._after)):
+            snapshot.stop_copying()
         return result.value
 
     def _diagnose(self) -> None:

@@ -33,7 +33,7 @@ class Vote:
         return True
 
     def stop(self) -> bool:
-        """This rank has stopped short. Returns whether all the others have too, so that they can replay together."""
+        """This rank has stopped short. Returns whether all the others have too, so that they can retry together."""
         store = self._store
         store.add("stopped", 1)
 

@@ -1,5 +1,7 @@
 """One tensor's state before a step."""
 
+from enum import Enum
+
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -20,27 +22,26 @@ from lightning_inplace.tracking.checksums import bits_of
 from lightning_inplace.tracking.own_copies import note_own_copy
 
 
+class Part(Enum):
+    """A part of a step's state, in the words of a sentence that says why the step cannot run again."""
+
+    BATCH = "the batch"
+    ATTRIBUTE = "a large tensor that the model holds"
+    PARAMETER = "a parameter"
+    GRADIENT = "a gradient"
+    OPTIMIZER = "an optimizer's state"
+    LOOP = "a logged value"
+    OLD_GRAPH = "a tensor that came with the graph of an earlier step"
+    OLD_GRADIENTS = "the last step's gradients, which it reads"
+    LAZY_MODULE = "a lazy module"
+
+
 class KeptTensor:
-    """What is needed to put a tensor back. Until it is copied, a change can be noticed, but not undone.
+    """What is needed to put a tensor back. Until it is copied, a change can be noticed, but not undone."""
 
-    `what` names it in a sentence that says why a step cannot run again.
-    """
-
-    __slots__ = (
-        "alias",
-        "first_hook",
-        "had_history",
-        "requires_grad",
-        "tensor",
-        "values",
-        "version",
-        "what",
-        "written",
-    )
-
-    def __init__(self, tensor: Tensor, what: str) -> None:
+    def __init__(self, tensor: Tensor, part: Part) -> None:
         self.tensor = tensor
-        self.what = what
+        self.part = part
         self.version = version_of(tensor)
         self.requires_grad = tensor.requires_grad
         self.had_history = has_history(tensor)

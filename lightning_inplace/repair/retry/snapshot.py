@@ -1,13 +1,9 @@
 """The state before a step, kept so that the step can run again as if for the first time."""
 
-import logging
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterator
-from enum import Enum
+from collections.abc import Callable, Container
 from functools import partial
-from math import inf
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy
@@ -21,156 +17,175 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_inplace._torch.modules import own_buffers, own_children, own_parameters
 from lightning_inplace._torch.tensors import raw_storage, viewed_bytes
 from lightning_inplace.repair.contents import (
-    CONTAINERS,
+    ATOMS,
     attributes_of,
+    container_type,
     contents_of,
     is_record,
+    is_users_class,
     is_writable,
     refill,
     slots_of,
 )
-from lightning_inplace.repair.retry.fingerprint import ATOMS, fingerprint
-from lightning_inplace.repair.retry.kept_tensor import KeptTensor
-from lightning_inplace.repair.retry.randomness import keep_generator, keep_randomness
+from lightning_inplace.repair.retry.fingerprint import Named
+from lightning_inplace.repair.retry.kept_tensor import KeptTensor, Part
+from lightning_inplace.repair.retry.randomness import GENERATORS, keep_generator, keep_randomness
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import Call
 from lightning_inplace.tracking.records import Storage
 
-MOST_ATTRIBUTE_BYTES = 16 << 20
-MOST_ITEMS_OPENED = 256
-# The labels of a batch are always copied. If a step has changed them, it may index out of range when it runs again.
-_MOST_LABEL_BYTES = 64 << 10
-_MOST_ITEMS_WATCHED = 4096
+# These limits keep a replay buffer or a table from slowing a healthy step.
+_SMALL_BYTES = 64 << 10  # a tensor this small is always copied
+_MOST_BYTES = 64 << 20  # of all the others
+_MOST_ATTRIBUTE_BYTES = 16 << 20
+_FEW_ITEMS = 16  # a container this small is always opened
+_MOST_ITEMS = 1024  # of all the others
 _DEEPEST_NESTING = 6
-_STATELESS = (type, ModuleType, FunctionType, Enum, logging.Logger)
-
-BATCH = "the batch"
-_ATTRIBUTE = "a large tensor attribute"
-_WITH_GRAPH = "a tensor that came with the graph of an earlier step"
-_PARAMETER = "a parameter"
-LAZY_MODULE = "a lazy module"
-OPTIMIZER_STATE = "an optimizer's state"
 
 
 class Snapshot(Observer):
     """What a step may change, kept so that `restore` can put it back and `lost` can name what it cannot.
 
-    Large tensors are not copied up front. As the observer of a tracked step, it copies each just before the step
-    writes to it, if `is_worth_copying` says so. `skip` is an object never to look into, such as the Trainer.
+    `skip` is an object never to look into, such as the Trainer. With no `is_worth_copying`, the only tensors that are
+    copied are small ones of integers: if a step has changed its labels, a retry may index out of range. With it, this
+    observes a tracked step, and copies a large tensor just before a write to it, if that function says so.
+
+    Attributes:
+        kept: The ids of all that it can put back.
+        unkept: What it has come to and cannot put back, such as a function or a library's object.
     """
 
-    def __init__(
-        self,
-        device: torch.device,
-        skip: object,
-        is_worth_copying: Callable[[], bool] = lambda: True,
-    ) -> None:
-        self._restorers = keep_randomness(device)
+    # A snapshot is made for every step, so these are set only once they change.
+    _bytes_left = _MOST_BYTES
+    _items_left = _MOST_ITEMS
+    _uncopied: dict[int, list[KeptTensor]] | None = None
+    _optimizer_steps: tuple[Callable[[], int], int] | None = None
+    _in_forward = True
+    _gradient_was_missed = False
+    _has_met_optimizer = False
+    _is_too_late = False
+    _saw_weights_written = False
+
+    def __init__(self, device: torch.device, skip: object, is_worth_copying: Callable[[], bool] | None = None) -> None:
+        self.kept = {id(skip)}
+        self.unkept: list[Named] = []
         self._is_worth_copying = is_worth_copying
+        self._restorers = keep_randomness(device)
         self._containers: list[tuple[Any, Any]] = []
-        self._empties: list[Any] = []
         self._tensors: list[KeptTensor] = []
-        self._leaves: list[Tensor] = []
-        self._watched: list[tuple[Callable[[], object], object, str]] = []
         self._lazy: list[Tensor] = []
-        self._skipped = {id(skip)}
-        self.seen = {id(skip)}  # the ids of all that is kept
-        self._uncopied: dict[int, list[KeptTensor]] | None = None
         self._dropped_gradients: dict[int, weakref.ref[Tensor]] = {}
-        self._gradient_was_missed = False
-        self._in_forward = True
-        self._has_missed_a_run = False
-        self._optimizer_steps: tuple[Callable[[], int], int] | None = None
-        self._saw_weights_written = False
 
-    def keep_batch(self, batch: object, most_bytes: float) -> None:
-        """`most_bytes` is the largest tensor or array to copy at once."""
-        self._keep(batch, BATCH, most_bytes, _DEEPEST_NESTING, inf)
-
-    def note_untracked_run(self) -> None:
-        """Some of the step has run unseen, so it is too late to copy what it writes to."""
-        self._has_missed_a_run = True
+    def keep(self, value: Any, part: Part = Part.ATTRIBUTE, depth: int = _DEEPEST_NESTING) -> None:
+        """Tensors, modules, containers and the user's own objects, with what is in them."""
+        kind: Any = type(value)  # a proxy may raise when it is asked for its class
+        if kind in ATOMS or id(value) in self.kept:
+            return
+        if issubclass(kind, Tensor):
+            self._keep_tensor(value, part)
+        elif depth < 0:
+            self.unkept.append(("a deeply nested object", value))
+        elif (base := container_type(kind)) is not None:
+            self._keep_container(value, base, part, depth)
+        elif issubclass(kind, (Module, Optimizer, LRScheduler)):
+            self.kept.add(id(value))
+            self.keep_bindings(value)
+            is_module = issubclass(kind, Module)
+            for table in (own_buffers(value), own_children(value), own_parameters(value)) if is_module else ():
+                if type(table) in (dict, OrderedDict):  # however large it is. A scripted module has wrappers instead.
+                    self.kept.add(id(table))
+                    self._containers.append((table, dict(table)))
+                for member in list(table.values()):
+                    self.keep(member, part)
+            for item in (*vars(value).values(), kind):
+                self.keep(item, part if is_module else Part.OPTIMIZER)
+        elif issubclass(kind, numpy.ndarray):
+            if is_writable(value) and self._can_afford(value.nbytes, part):
+                self.kept.add(id(value))
+                self._restorers.append(partial(numpy.copyto, value, value.copy()))
+            else:
+                self.unkept.append(("a large NumPy array", value))
+        elif issubclass(kind, GENERATORS):
+            self.kept.add(id(value))
+            self._restorers.append(keep_generator(value))
+        elif is_record(kind):
+            self.kept.add(id(value))
+            self._restorers += [partial(object.__setattr__, value, *slot) for slot in slots_of(value).items()]
+            self.keep_bindings(value)
+            for item in (*(contents_of(value) or ()), kind):
+                self.keep(item, part, depth - 1)
+        else:  # a library's object may stand for a file or a server
+            self.unkept.append((f"a {kind.__name__} object", value))
 
     def keep_bindings(self, owner: object) -> None:
         """Which object each attribute names, and nothing about those objects."""
-        self._containers.append((vars(owner), vars(owner).copy()))
+        if (attributes := attributes_of(owner)) is not None:
+            self._containers.append((attributes, attributes.copy()))
 
-    def keep(self, value: object, whole: bool = False) -> None:
-        """Modules, containers and the user's own objects, with what is in them. `whole` lifts the size limits."""
-        self._keep(
-            value,
-            _ATTRIBUTE,
-            inf if whole else MOST_ATTRIBUTE_BYTES,
-            _DEEPEST_NESTING,
-            inf if whole else MOST_ITEMS_OPENED,
-        )
+    def keep_requires_grad(self, parameters: list[Tensor]) -> None:
+        self._restorers.append(partial(_set_requires_grad, parameters, [each.requires_grad for each in parameters]))
 
-    def keep_parameter(self, parameter: Parameter) -> None:
-        self._keep(parameter, _PARAMETER, 0, 0, 0)
+    def stop_copying(self) -> None:
+        """The step is over, or some of it has run unseen. Either way, it is too late to copy what is written to."""
+        self._is_too_late = True
 
     def keep_gradients(self, about_to_be_dropped: Container[int] = ()) -> None:
         """Holding a gradient that zero_grad is about to drop would double the memory for gradients."""
-        for parameter in self._leaves:
+        for parameter in [kept.tensor for kept in self._tensors if _is_leaf(kept)]:
             gradient = parameter.grad
             if gradient is not None and id(parameter) in about_to_be_dropped:
                 self._dropped_gradients[id(parameter)] = reference = weakref.ref(gradient)
                 self._restorers.append(partial(_rebind_gradient, parameter, reference))
                 continue
             if gradient is not None:
-                self._tensors.append(kept := KeptTensor(gradient, "a gradient"))
+                self._tensors.append(kept := KeptTensor(gradient, Part.GRADIENT))
                 kept.copy()
             self._restorers.append(partial(setattr, parameter, "grad", gradient))
-
-    def watch(self, read: Callable[[], object], what: str) -> None:
-        """`what` is lost once `read` gives another value."""
-        self._watched.append((read, read(), what))
 
     def watch_optimizer_steps(self, count: Callable[[], int]) -> None:
         """A fused optimizer moves no version, so if a step of it was not seen, only the count shows it."""
         self._optimizer_steps = count, count()
 
     def writing(self, operation: Operation, tensor: Tensor, storage: Storage) -> None:
+        if operation.place.in_optimizer and not self._has_met_optimizer:  # a fused one does not show all its targets
+            self.optimizer_started()
         if self._uncopied is None:
             self._uncopied = {}
             for kept in self._tensors:
                 if kept.values is None:
                     self._uncopied.setdefault(id(raw_storage(kept.tensor)), []).append(kept)
         for kept in self._uncopied.pop(id(storage()), ()):
-            if not self._has_missed_a_run and self._is_worth_copying():
-                kept.copy()
-            kept.written = True
-            self._saw_weights_written |= kept.what is _PARAMETER and kept.values is not None
+            self._before_write(kept)
+
+    def optimizer_started(self) -> None:
+        self._has_met_optimizer = True
+        for kept in () if self._is_too_late else self._tensors:
+            if kept.part is Part.OPTIMIZER or (_is_leaf(kept) and kept.tensor.grad is not None):
+                self._before_write(kept)
 
     def reading_grad(self, tensor: Tensor) -> None:
         if self._in_forward and (reference := self._dropped_gradients.pop(id(tensor), None)) is not None:
             self._restorers.append(partial(setattr, tensor, "grad", reference()))
-            self._gradient_was_missed |= self._has_missed_a_run and reference() is None
+            self._gradient_was_missed |= self._is_too_late and reference() is None
 
     def backward_started(self, call: Call) -> None:
         self._in_forward = False
 
-    def lost(self) -> list[str]:
-        """What the step has changed for good."""
-        lost = [_WITH_GRAPH if kept.had_history else kept.what for kept in self._tensors if kept.is_lost()]
-        lost += [what for read, before, what in self._watched if read() != before]
-        if (
-            self._optimizer_steps
-            and not self._saw_weights_written
-            and self._optimizer_steps[0]() != self._optimizer_steps[1]
-        ):
-            lost.append(OPTIMIZER_STATE)
+    def lost(self) -> list[Part]:
+        """What the step has changed for good, `unkept` aside."""
+        lost = [Part.OLD_GRAPH if kept.had_history else kept.part for kept in self._tensors if kept.is_lost()]
+        steps = self._optimizer_steps
+        if steps and not self._saw_weights_written and steps[0]() != steps[1]:
+            lost.append(Part.OPTIMIZER)
         if not all(map(is_lazy, self._lazy)):
-            lost.append(LAZY_MODULE)
+            lost.append(Part.LAZY_MODULE)
         if self._gradient_was_missed:
-            lost.append("the last step's gradients, which it reads")
+            lost.append(Part.OLD_GRADIENTS)
         return list(dict.fromkeys(lost))
 
     def restore(self) -> None:
         self._in_forward = True
-        for container in self._empties:
-            if container:
-                container.clear()
         for container, contents in self._containers:
             refill(container, contents)
         for kept in self._tensors:
@@ -178,86 +193,68 @@ class Snapshot(Observer):
         for restorer in self._restorers:
             restorer()
 
-    def _keep(self, value: Any, what: str, most_bytes: float, depth: int, most_items: float) -> None:
-        if id(value) in self.seen:
-            return
-        self.seen.add(id(value))
-        items: Any = ()
-        if type(value) in weakref.ProxyTypes:  # it owns nothing, and raises when asked if its object is gone
-            return
-        if isinstance(value, Tensor):
-            self._keep_tensor(value, what, most_bytes)
-        elif isinstance(value, Module):
-            for buffer in own_buffers(value).values():
-                if buffer is not None:
-                    self._keep(buffer, "a buffer", inf, 0, 0)
-            self.keep_bindings(value)
-            items, depth = (
-                [*own_children(value).values(), *own_parameters(value).values(), *vars(value).values()],
-                _DEEPEST_NESTING,
-            )
-        elif isinstance(value, (Optimizer, LRScheduler)):
-            self.keep_bindings(value)
-            items, what, depth = vars(value).values(), OPTIMIZER_STATE, _DEEPEST_NESTING
-            most_bytes, most_items = 0, inf
-        elif isinstance(value, CONTAINERS):
-            # One copy is made and then read, since another thread may be filling a replay buffer.
-            contents = (
-                list(value.items() if isinstance(value, OrderedDict) else dict.items(value))
-                if isinstance(value, dict)
-                else list(value)
-            )
-            self._containers.append((value, contents))
-            items = [item for _, item in contents] if isinstance(value, dict) else contents
-        elif isinstance(value, tuple):
-            items = value
-        elif isinstance(value, numpy.ndarray):
-            if is_writable(value) and value.nbytes <= max(most_bytes, _MOST_LABEL_BYTES):
-                self._restorers.append(partial(numpy.copyto, value, value.copy()))
-            elif most_bytes:
-                self.watch(partial(fingerprint, [value]), "a large NumPy array")
-        elif is_record(value.__class__):
-            slots = slots_of(value)
-            self._restorers += [partial(object.__setattr__, value, *slot) for slot in slots.items()]
-            if attributes_of(value) is not None:
-                self.keep_bindings(value)
-            items = contents_of(value)
-        elif restorer := keep_generator(value):
-            self._restorers.append(restorer)
-        elif (what is _ATTRIBUTE and not isinstance(value, _STATELESS)) or isinstance(value, Iterator):
-            # A library's object may stand for a file or a server, so it is not put back. But a change is noticed.
-            self.watch(partial(fingerprint, [value], self._skipped), f"a {type(value).__name__} object")
-        if isinstance(value, (tuple, *CONTAINERS)) and len(items) > most_items:
-            self.watch(
-                partial(fingerprint, items[-_MOST_ITEMS_WATCHED:], self._skipped), "the items of a large container"
-            )
-            return
-        for item in items if depth else ():
-            if type(item) in ATOMS:
-                continue
-            if issubclass(type(item), CONTAINERS) and not item:  # every module has a dozen empty hook tables
-                self._empties.append(item)
-            else:
-                self._keep(item, what, most_bytes, depth - 1, most_items)
+    def _before_write(self, kept: KeptTensor) -> None:
+        is_worth = self._is_worth_copying
+        may_copy = not (kept.written or self._is_too_late)
+        if may_copy and is_worth and (is_worth() or self._can_afford(viewed_bytes(kept.tensor), kept.part)):
+            kept.copy()
+        kept.written = True
+        self._saw_weights_written |= kept.part is Part.PARAMETER and kept.values is not None
 
-    def _keep_tensor(self, tensor: Tensor, what: str, most_bytes: float) -> None:
-        plain = type(tensor) is Tensor  # the other two checks are slow
-        if not plain and is_lazy(tensor):
+    def _keep_container(self, container: Any, base: Any, part: Part, depth: int) -> None:
+        kind = type(container)
+        length = base.__len__(container)
+        if length > _FEW_ITEMS and part not in (Part.OPTIMIZER, Part.LOOP):
+            if length > self._items_left:
+                self.unkept.append(("the items of a large container", container))
+                return
+            self._items_left -= length
+        self.kept.add(id(container))
+        contents: Any = ()
+        if base is dict:
+            contents = dict((OrderedDict if issubclass(kind, OrderedDict) else dict).items(container)) if length else {}
+        elif length:
+            contents = list(base.__iter__(container))
+        if base is not tuple:
+            self._containers.append((container, contents))
+        for item in contents.values() if base is dict else contents:
+            self.keep(item, part, depth - 1)
+        if kind is not base and is_users_class(kind):  # type: ignore[arg-type, unused-ignore]
+            self.keep(attributes_of(container), part, depth)
+
+    def _keep_tensor(self, tensor: Tensor, part: Part) -> None:
+        self.kept.add(id(tensor))
+        is_plain = type(tensor) is Tensor  # the other two checks are slow
+        if not is_plain and is_lazy(tensor):
             self._lazy.append(tensor)
         elif tensor.is_inference() or tensor.is_meta:
             return
-        elif not plain and isinstance(tensor, Parameter):
-            self._leaves.append(tensor)
-            self._tensors.append(KeptTensor(tensor, _PARAMETER))
+        elif not is_plain and isinstance(tensor, Parameter):
+            self._tensors.append(KeptTensor(tensor, Part.PARAMETER))
             self.keep_bindings(tensor)
         else:
-            self._tensors.append(kept := KeptTensor(tensor, what))
-            if what is BATCH and not tensor.is_floating_point():
-                most_bytes = max(most_bytes, _MOST_LABEL_BYTES)
-            if most_bytes == inf or (most_bytes > 0 and viewed_bytes(tensor) <= most_bytes):
+            self._tensors.append(kept := KeptTensor(tensor, part))
+            is_wanted = self._is_worth_copying is not None or not tensor.is_floating_point()
+            if is_wanted and part is not Part.OPTIMIZER and self._can_afford(viewed_bytes(tensor), part):
                 kept.copy()
-            if kept.requires_grad and not kept.had_history:
-                self._leaves.append(tensor)
+
+    def _can_afford(self, nbytes: int, part: Part) -> bool:
+        """If so, the bytes are spent."""
+        if self._is_worth_copying is None or nbytes <= _SMALL_BYTES:
+            return nbytes <= _SMALL_BYTES
+        if nbytes > min(self._bytes_left, _MOST_BYTES if part is Part.BATCH else _MOST_ATTRIBUTE_BYTES):
+            return False
+        self._bytes_left -= nbytes
+        return True
+
+
+def _is_leaf(kept: KeptTensor) -> bool:
+    return kept.part is Part.PARAMETER or (kept.requires_grad and not kept.had_history)
+
+
+def _set_requires_grad(parameters: list[Tensor], flags: list[bool]) -> None:
+    for parameter, flag in zip(parameters, flags, strict=True):
+        parameter.requires_grad_(flag)
 
 
 def _rebind_gradient(parameter: Tensor, reference: "weakref.ref[Tensor]") -> None:

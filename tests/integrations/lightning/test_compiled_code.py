@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Net, assert_located, assert_same, batches, fit, needs_eager_replay, needs_torchscript
+from support import Net, assert_located, assert_same, batches, fit, needs_eager_retry, needs_torchscript
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
@@ -86,8 +86,8 @@ def shifted_inside(self, x):
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("steps", [10, 0])
-@needs_eager_replay
-def test_a_fault_inside_compiled_code_gets_its_lines_and_is_repaired_eagerly(backend, steps):
+@needs_eager_retry
+def test_a_fault_inside_compiled_code_gets_its_lines_and_a_tracked_one_is_repaired_eagerly(backend, steps):
     def build(fixed):
         inner = torch.compile(shifted_inside, backend=backend)
         return Net(lambda self, x, y: self.loss(inner(self, x), y), fixed=fixed)
@@ -96,11 +96,16 @@ def test_a_fault_inside_compiled_code_gets_its_lines_and_is_repaired_eagerly(bac
         fit(lambda: build(False), InplaceGuard(steps=steps))
     assert_located(caught.value.conflicts, shifted_inside)
     guard = InplaceGuard(fix=True, steps=steps)
+    if not steps:
+        with pytest.raises(InplaceError, match=r"steps=1\b") as caught:
+            fit(lambda: build(False), guard)
+        assert_located(caught.value.conflicts, shifted_inside)
+        return
     assert_same(fit(lambda: build(False), guard), fit(lambda: build(True)), 1e-6)
     assert "run_eagerly" in [patch.action for patch in guard.report.patches]
 
 
-@needs_eager_replay
+@needs_eager_retry
 def test_a_write_to_the_output_of_compiled_code_is_repaired_and_stays_compiled():
     def step(self, x, y):
         hidden = self.block(x)
@@ -112,7 +117,7 @@ def test_a_write_to_the_output_of_compiled_code_is_repaired_and_stays_compiled()
     backend, guard = Counting(), InplaceGuard(fix=True, steps=1)
     assert_same(fit(lambda: build(False, backend), guard), fit(lambda: build(True, Counting())), 1e-6)
     assert [patch.action for patch in guard.report.patches] == ["copy_saved"]
-    assert backend.runs == len(batches()) + 1
+    assert backend.runs == len(batches())
 
 
 def test_track_says_how_to_get_the_lines_in_compiled_code():

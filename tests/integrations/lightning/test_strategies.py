@@ -7,7 +7,7 @@ import processes
 import pytest
 import ranks_job
 import torch
-from support import needs_eager_replay, needs_fsdp2
+from support import needs_eager_retry, needs_fsdp2
 
 from lightning_inplace import Report
 
@@ -41,7 +41,7 @@ def test_every_rank_ends_like_its_twin(strategy):
         assert [(rule["action"], rule["write"]["op"]) for rule in rules] == [("copy_saved", "add_")]
 
 
-@needs_eager_replay
+@needs_eager_retry
 def test_faults_inside_compiled_code_and_under_unusual_strategies_are_repaired():
     output = run("special_repairs", "ddp", succeeds=True)
     for name, (_, model, _) in ranks_job.SPECIAL_REPAIRS.items():
@@ -56,7 +56,7 @@ def test_faults_inside_compiled_code_and_under_unusual_strategies_are_repaired()
         ("both", "ddp", [0, 1], "batch 1, ranks 0, 1)"),
         ("stuck", "ddp", [1], "a view that autograd protects"),
         ("stuck-fix", "ddp", [1], "batch 1, rank 1)"),
-        ("late", "ddp", [1], "only a tracked step can run again"),
+        ("late", "ddp", [1], "InplaceGuard(steps=3)"),
         ("late-both", "ddp", [0, 1], "[rank 1] RuntimeError: one of the variables"),
     ],
 )
@@ -69,7 +69,7 @@ def test_the_job_ends_with_one_diagnosis(job, strategy, ranks, words):
 @pytest.mark.parametrize(
     ("job", "strategy"), [("late-gather", "ddp"), pytest.param("late", "fsdp2", marks=needs_fsdp2)]
 )
-def test_a_late_step_that_needs_other_ranks_is_not_replayed(job, strategy):
+def test_a_late_step_that_needs_other_ranks_is_not_run_again(job, strategy):
     output = run(job, strategy, succeeds=False)
     assert "modified by an inplace operation" in output
     assert "steps=3" in output
@@ -78,10 +78,17 @@ def test_a_late_step_that_needs_other_ranks_is_not_replayed(job, strategy):
 @pytest.mark.parametrize(
     ("strategy", "words"), [("other", "never run again under OtherStrategy"), ("static", "static_graph=True")]
 )
-def test_a_late_step_is_not_replayed_under_a_strategy_that_cannot_be_reset(strategy, words):
-    output = run("late-fix", strategy, succeeds=False)
+def test_a_late_step_is_not_run_again_under_a_strategy_that_cannot_be_reset(strategy, words):
+    output = run("late-both", strategy, succeeds=False)
     assert "modified by an inplace operation" in output
     assert words in output
+
+
+def test_a_late_fault_on_one_rank_of_a_plain_loop_reaches_the_report_and_holds_up_no_rank():
+    run("plain_loop", "ddp", succeeds=True)
+    for name in ("from 5", "from 19"):
+        report = Report.load(name)
+        assert (report.status, [conflict.ranks for conflict in report.conflicts]) == ("repaired", [[1]])
 
 
 def test_another_exception_on_one_rank_ends_the_job():
