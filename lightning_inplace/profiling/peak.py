@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import asdict
+from math import inf
 from typing import NamedTuple
 
 from lightning_inplace.options import DEFAULT_STEPS
@@ -15,6 +16,7 @@ from lightning_inplace.text import family_of
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
 
+_EARLY_STEPS = 2  # the second is the first to begin with the optimizer's state
 _MOST_EARLY_BATCHES = 100
 _GROWTH_WORTH_MEASURING = 1.02
 _GROWTH_WORTH_A_NOTE = 1.1
@@ -32,7 +34,7 @@ class InputSize(NamedTuple):
 
 
 class Peak:
-    """Measures each batch of the first steps. After those, only one that is likely to be worse, and a few more."""
+    """Measures each batch of the first two steps. After those, only one that is likely to be worse, and a few more."""
 
     def __init__(self, ledger: Ledger, names: Names) -> None:
         self._ledger, self._names, self._holdings = ledger, names, Holdings(ledger, names)
@@ -41,6 +43,8 @@ class Peak:
         self._step = self._batches = self._most_saved_bytes = self._most_measured_saved_bytes = 0
         self._most_input = InputSize()
         self._is_due = False
+        self._live_bytes = 0  # the most that a measured batch began with
+        self._optimizers = 0  # how many had stepped when the latest one ended
         self._worst: tuple[Timeline, Trace] | None = None  # until its savings are worked out
         self._savings: list[Saving] = []
         self._uncharted_bytes: int | None = None
@@ -56,13 +60,17 @@ class Peak:
         """Does nothing if the batch has begun already, as when an optimizer calls its closure again."""
         if self.footprint is not None:
             return
-        is_early = step < DEFAULT_STEPS and self._batches < _MOST_EARLY_BATCHES
+        is_early = step < (_EARLY_STEPS if self.memory else DEFAULT_STEPS) and self._batches < _MOST_EARLY_BATCHES
         sizes = list(zip(input_size, self._most_input, strict=True))
         is_larger = any(now > _GROWTH_WORTH_MEASURING * most for now, most in sizes)
-        # Memory also grows with no sign in the batch, as when something leaks or a second optimizer begins.
-        is_sampled = step >= 2 * max(self._step, 1)
+        live_bytes = self._ledger.live_bytes()
+        margin = (_GROWTH_WORTH_MEASURING - 1) * self.memory.peak_bytes if self.memory else inf
+        holds_more = live_bytes > self._live_bytes + margin or len(self._holdings.optimizers()) > self._optimizers
+        # Memory can also grow with no such sign, as in an operation's workspace.
+        is_sampled = step >= max(2 * self._step, DEFAULT_STEPS)
         earlier, self._earlier = self._earlier, None
-        if is_early or is_larger or is_sampled or self._is_due:
+        if is_early or is_larger or holds_more or is_sampled or self._is_due:
+            self._live_bytes = max(live_bytes, self._live_bytes)
             self._most_input, self._is_due = InputSize(*map(max, sizes)), False
             self._step, self._batches = step, self._batches + 1
             self.footprint = Footprint(self._ledger, self._names, self._holdings, earlier)
@@ -86,6 +94,7 @@ class Peak:
         footprint, self.footprint = self.footprint, None
         if footprint is None:
             return
+        self._optimizers = len(self._holdings.optimizers())
         timeline, device = footprint.close(), self._holdings.device
         obstacle = footprint.obstacle or (_COMPILED if has_compiled_code and device.type == "cpu" else "")
         if note := obstacle or (_SURVIVED if timeline.failed_point >= 0 and not ran_out else ""):

@@ -85,6 +85,11 @@ class Ledger:
     def has_live_saves(self) -> bool:
         return self.saves.drop_dead_tail()
 
+    def live_bytes(self) -> int:
+        """The size of all storages that have been met and are still alive."""
+        living = map(weakref.ref.__call__, list(self._storages.values()))
+        return sum(each.nbytes() for each in living if type(each) is torch.UntypedStorage)
+
     def find(self, tensor: Tensor) -> Storage | None:
         untyped = raw_storage(tensor)
         storage = self._storages.get(id(untyped))

@@ -89,6 +89,23 @@ def test_the_worst_batch_is_found_and_stands_beside_the_median(long_step):
     assert "64.0 KiB      4.0 MiB" in str(report)
 
 
+@pytest.mark.parametrize(("change", "measured"), [("none", []), ("kept", [6]), ("saved", [6]), ("optimizer", [6])])
+def test_after_two_steps_only_one_that_holds_more_is_measured(change, measured):
+    model, head, kept, seen = nn.Linear(64, 64), nn.Linear(64, 1), [], []
+    optimizers = [torch.optim.Adam(each.parameters()) for each in (model, head)]
+    model.weight.register_hook(lambda _: seen.append(torch.autograd._profiler_enabled()))
+    with track(nn.ModuleList([model, head])):
+        for step in range(10):
+            hidden = model(torch.ones(256, 64))
+            if step == 5 and change == "kept":
+                kept.append(torch.ones(MIB))
+            head(hidden.tanh().tanh() if step >= 5 and change == "saved" else hidden).sum().backward()
+            del hidden
+            for optimizer in optimizers[: 2 if step >= 5 and change == "optimizer" else 1]:
+                optimizer.step()
+    assert [step for step in range(10) if seen[step]] == [0, 1, *measured]
+
+
 def test_a_longer_input_of_as_many_bytes_is_measured():
     model = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
     with track(model) as tracker:
