@@ -31,6 +31,7 @@ Path = tuple[str, ...]
 
 # Nodes that Python has touched are freed recursively, so a deep graph must not have too many.
 _MOST_MARKED_NODES = 8000
+_MOST_SWITCHES = 20_000  # that wait to be added up
 
 
 @dataclass
@@ -47,10 +48,11 @@ class _Tally:
 class _Pattern:
     """A recorded call with grad off. Its repeats are only timed as a whole, and are taken to divide as it did."""
 
-    first_switch: int
-    end_switch: int = 0
+    call: Call
     outputs: list[tuple[Path, int]] = field(default_factory=list)  # the output bytes of each call inside it
-    repeats: list[int] = field(default_factory=list)  # the switch at which each began
+    recorded_ms: defaultdict[Path, float] = field(default_factory=lambda: defaultdict(float))
+    repeats: int = 0
+    repeated_ms: float = 0.0
 
 
 class BatchProfile(Observer):
@@ -75,9 +77,11 @@ class BatchProfile(Observer):
         self._last_output: weakref.ref[Tensor] | None = None
         self._marks_left = _MOST_MARKED_NODES
         self._stopped = False
-        self._switches: list[tuple[Any, Path, bool]] = []
+        # A stamp, the path that runs from then on or None in a repeat, whether in backward, and the pattern if any.
+        self._switches: list[tuple[Any, Path | None, bool, _Pattern | None]] = []
+        self._spent: defaultdict[Path, list[float]] = defaultdict(lambda: [0.0, 0.0])  # forward and backward
         self._patterns: dict[Call, _Pattern] = {}
-        self._recording: tuple[Call, _Pattern] | None = None
+        self._recording: _Pattern | None = None
         self._switch_to(self._root)
 
     def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -88,7 +92,7 @@ class BatchProfile(Observer):
         if self._last_output is not None:
             self._mark_last_output(call.path[:-1])
         if self._ledger.quiet_since and self._recording is None:
-            self._recording = call, _Pattern(len(self._switches))
+            self._recording = _Pattern(call)
         self._paths[call.module.name] = call.path
         self._open.append((self._ledger.serial + 1, self._clock.allocated()))
         self._switch_to(call.path)
@@ -96,6 +100,9 @@ class BatchProfile(Observer):
     def leaving(self, call: Call, args: tuple[Any, ...], result: object) -> None:
         if self._in_backward or not self._open:
             return
+        pattern = self._recording
+        if pattern is not None and pattern.call is call:
+            self._recording = None
         self._switch_to(call.path[:-1])
         if self._last_output is not None:
             self._mark_last_output(call.path)
@@ -111,16 +118,17 @@ class BatchProfile(Observer):
                 counted.append(storage)
                 output_bytes += _bytes_of(storage, tensor)
         tally.output_bytes += output_bytes
-        if self._recording is not None:
-            self._add_to_pattern(call, output_bytes, *self._recording)
+        if pattern is not None:
+            pattern.outputs.append((call.path, output_bytes))
+            if pattern.call is call and not (call in self._patterns and self._patterns[call].repeats):
+                self._patterns[call] = pattern
 
     def repeating(self, call: Call) -> None:
         if self._last_output is not None:
             self._mark_last_output(call.path[:-1])
-        first = len(self._switches)
-        self._switch_to(call.path)
-        if call in self._patterns and len(self._switches) > first:
-            self._patterns[call].repeats.append(first)
+        if (pattern := self._patterns.get(call)) is not None and (stamp := self._clock.stamp()) is not None:
+            pattern.repeats += 1
+            self._switches.append((stamp, None, False, pattern))
 
     def repeated(self, call: Call) -> None:
         self._switch_to(call.path[:-1])
@@ -184,21 +192,15 @@ class BatchProfile(Observer):
         """The figures of each module, and of the whole batch."""
         self._switch_to(self._root)
         self._stopped = True
-        switches, self._switches = self._switches, []
-        times = self._clock.milliseconds([stamp for stamp, _, _ in switches])
-        durations = [max(ended - began, 0.0) for began, ended in pairwise(times)]
-        spent: defaultdict[Path, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for (_, path, backward), duration in zip(switches, durations, strict=False):
-            spent[path][1 if backward else 0] += duration
+        self._add_up()
         for pattern in self._patterns.values():
-            if pattern.repeats and durations:
-                self._share_out(pattern, [path for _, path, _ in switches], durations, spent)
+            self._share_out(pattern)
 
         layers: dict[str | None, Layer] = {}
         kept: defaultdict[str | None, dict[object, int]] = defaultdict(dict)
         own_kept: defaultdict[str | None, dict[object, int]] = defaultdict(dict)
         for path, tally in self._tallies.items():
-            forward_ms, backward_ms = spent[path]
+            forward_ms, backward_ms = self._spent[path]
             # None stands for the whole batch, which owns what runs outside every module.
             for name in dict.fromkeys((None, *path)):
                 layer = layers.get(name) or layers.setdefault(name, Layer(name or ""))
@@ -219,30 +221,32 @@ class BatchProfile(Observer):
         in_call_order = dict.fromkeys((*self._root, *self._paths))
         return {name: layers[name] for name in in_call_order if name in layers}, layers[None]
 
-    def _add_to_pattern(self, call: Call, output_bytes: int, outermost: Call, pattern: _Pattern) -> None:
-        pattern.outputs.append((call.path, output_bytes))
-        if call is outermost:
-            pattern.end_switch, self._recording = len(self._switches) - 1, None
-            pattern.repeats = self._patterns[call].repeats if call in self._patterns else []
-            self._patterns[call] = pattern
+    def _add_up(self) -> None:
+        switches, self._switches = self._switches, self._switches[-1:]
+        times = self._clock.milliseconds([switch[0] for switch in switches])
+        for (_, path, backward, pattern), (began, ended) in zip(switches, pairwise(times), strict=False):
+            duration = max(ended - began, 0.0)
+            if path is not None:
+                self._spent[path][backward] += duration
+                if pattern is not None:
+                    pattern.recorded_ms[path] += duration
+            elif pattern is not None:
+                pattern.repeated_ms += duration
 
-    def _share_out(
-        self, pattern: _Pattern, paths: list[Path], durations: list[float], spent: dict[Path, list[float]]
-    ) -> None:
+    def _share_out(self, pattern: _Pattern) -> None:
         for path, output_bytes in pattern.outputs:
-            self._tallies[path].calls += len(pattern.repeats)
-            self._tallies[path].output_bytes += len(pattern.repeats) * output_bytes
-        recorded = range(pattern.first_switch, pattern.end_switch)
-        whole, repeated = sum(durations[each] for each in recorded), sum(durations[each] for each in pattern.repeats)
-        for switch in recorded if whole else ():
-            share = repeated * durations[switch] / whole
-            spent[paths[switch]][0] += share
-            spent[paths[pattern.first_switch]][0] -= share
+            self._tallies[path].calls += pattern.repeats
+            self._tallies[path].output_bytes += pattern.repeats * output_bytes
+        whole = sum(pattern.recorded_ms.values())
+        for path, duration in pattern.recorded_ms.items() if whole else ():
+            self._spent[path][0] += pattern.repeated_ms * duration / whole
 
     def _switch_to(self, path: Path) -> None:
         self._path = path
         if not self._stopped and (stamp := self._clock.stamp()) is not None:
-            self._switches.append((stamp, path, self._in_backward))
+            self._switches.append((stamp, path, self._in_backward, self._recording))
+            if len(self._switches) > _MOST_SWITCHES and not self._in_backward:
+                self._add_up()
 
     def _reached(self, path: Path, gradients: object) -> None:
         if path != self._path and self._in_backward:

@@ -52,6 +52,7 @@ class Footprint(Observer):
         self.timeline = Timeline()
         self.obstacle = ""  # why the timeline is not to be used
         self._points, self._blocks = self.timeline.points, self.timeline.blocks
+        self._unburied: dict[Storage, Block] = {}
         self._deaths: list[Block] = []
         self._survivors: list[Block] = []
         self._live = self._activations = self._gradients = self._state = self._counted_at = self._newest_node = 0
@@ -130,14 +131,14 @@ class Footprint(Observer):
             self._close_with_point("optimizer" if operation.place.in_optimizer else "forward", operation.call.path)
 
     def saved(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
-        if self._window is not operation.place and (self._window is not None or not self._has_begun):
+        if self.obstacle or (self._window is not operation.place and (self._window is not None or not self._has_begun)):
             return
         for each in tensors_in(kept):
             storage = self._ledger.storage_of(each, operation)
             self._note_saved(self._note_new(each, storage, operation.serial - 1, is_activation=True), save)
 
     def wrote(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> None:
-        if self._window is not None or not self._has_begun:
+        if self._window is not None or not self._has_begun or self.obstacle:
             return
         self.timeline.last_writes[storage] = write.serial
         self._side_effects.wrote(storage)
@@ -213,7 +214,7 @@ class Footprint(Observer):
         return [block for block in self._survivors if block() is not None]
 
     def _living(self) -> list[Block]:
-        return [block for block in self._blocks.values() if block.died == NEVER and block() is not None]
+        return [block for block in self._unburied.values() if block() is not None]
 
     def _begin(self, tensors: list[Tensor]) -> None:
         """Only now is the model sure to have been met, and to be on its device."""
@@ -302,7 +303,7 @@ class Footprint(Observer):
 
     def _add_block(self, storage: Storage, nbytes: int, is_activation: bool) -> Block:
         # The callback is not written in Python, because Ctrl-C is lost if it arrives inside one.
-        block = self._blocks[storage] = Block(storage(), self._deaths.append)
+        block = self._blocks[storage] = self._unburied[storage] = Block(storage(), self._deaths.append)
         block.storage, block.nbytes, block.is_activation = storage, nbytes, is_activation
         block.born = len(self._points) - (1 if self._window is None else 0)
         self._live += nbytes
@@ -336,6 +337,7 @@ class Footprint(Observer):
             block = self._deaths.pop()
             if block.died == NEVER:
                 block.died = len(self._points)
+                self._unburied.pop(block.storage, None)
                 self._live -= block.nbytes
                 self._activations -= block.nbytes if block.is_activation else 0
                 buried.append(block)

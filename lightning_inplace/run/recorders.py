@@ -105,7 +105,7 @@ class Recorders:
 
     def watch(self, frame: FrameType | None, root: ModuleInfo | None) -> None:
         """Intercepts only as much as the options and the repairs so far need."""
-        if self._late_level is Level.OFF:
+        if not (self._late_level or self.records.least_level):
             self.stop()
             self.records.level = Level.OFF
             self.latest = None

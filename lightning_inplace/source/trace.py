@@ -28,6 +28,7 @@ from lightning_inplace.tracking.write_traits import WriteTraits, traits_of
 # A value with each tensor replaced by its storage, and all else by None.
 Outline = Storage | list["Outline"] | None
 
+_MOST_RUNS = 200_000
 _SEQUENTIAL = torch.nn.Sequential.forward.__code__
 
 # These copy in one step, and return their input in another: in eval mode, or for another dtype, device or layout.
@@ -136,7 +137,7 @@ class Tracer(Observer):
     def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._is_worth_tracing() and (module := self._names.module(call.module.name)) is not None:
             run = self._open[call] = Execution(Place(call.entry, self._ledger.serial + 1, 0), self._outlines(args))
-            self.trace.runs.append(run)
+            self._add(run)
             run.parent = self._open.get(call.parent)
             run.previous = self._last_child.get(call.parent)
             run.has_hooks = has_forward_hooks(module)
@@ -172,7 +173,7 @@ class Tracer(Observer):
         is_plain = len(args) == len(operation.tensors) and all(map(is_, args, operation.tensors))
         outlines = cast("list[Outline]", operation.storages) if is_plain else self._outlines(args)
         run = self._open[operation.serial] = Execution(operation.place, outlines)
-        self.trace.runs.append(run)
+        self._add(run)
         if operation.kwargs:
             run.kwargs = {name: self._outline(value) for name, value in operation.kwargs.items()}
         if len(operation.targets) == 1:
@@ -197,6 +198,13 @@ class Tracer(Observer):
 
     def backward_ended(self, call: Call, completed: bool) -> None:
         self._in_backward = False
+
+    def _add(self, run: Execution) -> None:
+        runs = self.trace.runs
+        runs.append(run)
+        if len(runs) > _MOST_RUNS:  # a graph is kept, so the batch cannot be cut
+            self.trace = self.trace.after(runs[len(runs) // 2].place.serial)
+            self._last_child.pop(None, None)  # or the chain of `previous` would keep them all
 
     def _is_worth_tracing(self) -> bool:
         """A long evaluation would fill memory with executions, and no fault can come of it."""

@@ -59,6 +59,7 @@ from lightning_inplace.tracking.watch import Watch
 
 # How far above a method of ours the replaced attribute's wrapper stands. Its handler is between them.
 _WRAPPER = 2
+_OPERATIONS_BETWEEN_CALLS = 1000  # of `Listener.between_operations`
 
 
 class Interception(TorchFunctionMode):
@@ -89,6 +90,7 @@ class Interception(TorchFunctionMode):
         self._thread = get_ident()
         self._recursion = RecursionRoom()
         self._is_in_optimizer = False
+        self._next_call = records.ledger.serial + _OPERATIONS_BETWEEN_CALLS
 
     def activate(self, is_active: bool) -> None:
         self.is_active = is_active
@@ -128,6 +130,8 @@ class Interception(TorchFunctionMode):
             leaves_no_trace = op.only_computes and not (is_grad_enabled() or (kwargs and has_writing_keyword(kwargs)))
             is_of_interest = self._runner is self.recorder and not self._ledger.quiet_since
             if is_following or is_of_interest or not leaves_no_trace:
+                if is_of_interest and self._ledger.serial > self._next_call:
+                    self._between_operations(state)
                 site = self._sites.site(state.call, op.name, frame, state.anchor)
                 return self._runner.run(state, op, site, function, args, kwargs)
         return stand_in_for(frame)(function, args, kwargs)
@@ -145,6 +149,8 @@ class Interception(TorchFunctionMode):
 
     def call_module(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         call = None if self.is_trapping else self._begin_call(state, args, kwargs, sys._getframe(_WRAPPER + 1))
+        if self.quiet_calls and self._ledger.serial > self._next_call:
+            self._between_operations(state)
         quiet_calls = self.quiet_calls
         if (
             quiet_calls
@@ -275,6 +281,14 @@ class Interception(TorchFunctionMode):
         self._observers.announce(self._observers.backward_ended, caller, completed)
         for listener in self._listeners:
             listener.backward_ended(backward, completed)
+        if completed:
+            self._between_operations(self.state)
+
+    def _between_operations(self, state: ThreadState) -> None:
+        if not (state.module_depth or state.passes or state.operation):
+            self._next_call = self._ledger.serial + _OPERATIONS_BETWEEN_CALLS
+            for listener in self._listeners:
+                listener.between_operations()
 
     def _may_matter(self, state: ThreadState, op: Op, target: Any) -> bool:
         """False for a trapped write that needs no record."""

@@ -191,6 +191,12 @@ class Listener:
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         """An optimizer has taken a step."""
 
+    def between_operations(self) -> None:
+        """Outside every module, a backward pass has been settled or many operations have run.
+
+        Torch may be about to put the function mode back, so a listener must not end the mode's use here.
+        """
+
 
 # Makes the error to raise, given the faults, PyTorch's message, and the backward pass if one has failed.
 Explain = Callable[[list[Fault], str, FailedPass | None], Exception]
