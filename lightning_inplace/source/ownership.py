@@ -7,14 +7,16 @@ ran proves nothing.
 import ast
 from types import CodeType
 
+from lightning_inplace._torch.modules import has_forward_hooks
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.trace import Execution, storages_in
-from lightning_inplace.tracking.records import Storage
+from lightning_inplace.tracking.records import Owner, Storage
 
 HOLD_NO_ALIAS = {"device", "dim", "dtype", "item", "ndim", "numel", "requires_grad", "shape", "size"}
 _VIEWS = {"T", "mT"}
 SPLITS = {"chunk", "split", "split_with_sizes", "unbind"}
 _OVERLAPPING = {"expand", "expand_as", "broadcast_to", "unfold", "as_strided"}
+_STOCK = ("torch.nn.modules.", "torch._dynamo.")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp, ast.Module)
 _REPEATS = (ast.ListComp, ast.SetComp, ast.DictComp)
 
@@ -140,8 +142,18 @@ class Ownership:
             return False
         if origin.born >= run.place.serial:
             return True
-        carriers = program.carriers(expression, run, origin) or []
-        return len(carriers) == 1 and self.is_private(carriers[0])
+        carriers = program.carriers(expression, run, origin)
+        if carriers == []:  # compiled code makes its result unseen
+            return origin.owner is Owner.STEP and not run.place.op and self._keeps_nothing(run.place.module)
+        return carriers is not None and len(carriers) == 1 and self.is_private(carriers[0])
+
+    def _keeps_nothing(self, name: str) -> bool:
+        """True for a module that consists of torch's own, with no hooks."""
+        module = self._program.names.module(name)
+        parts = list(module.modules()) if module is not None else []
+        return bool(parts) and all(
+            type(each).__module__.startswith(_STOCK) and not has_forward_hooks(each) for each in parts
+        )
 
     def _returns_private(self, call: Execution) -> bool:
         """A `forward` that hands back its argument, as one that works in place does, is as private as that was."""

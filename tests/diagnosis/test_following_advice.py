@@ -156,8 +156,9 @@ def only_finding(source, *corrections):
     assert len({(each.kind, each.carrier, each.cure, each.advice) for each in error.conflicts}) == 1
     assert str(error).count(error.conflicts[0].advice.splitlines()[-1]) == 1
     watched = failure(path, steps=0)
-    assert {(each.kind, each.carrier, each.cure, each.advice) for each in watched.conflicts} == {
-        (each.kind, each.carrier, each.cure, each.advice) for each in error.conflicts
+    # Only a tracked step gives the edit for an overwritten tensor.
+    assert {(each.kind, each.carrier, each.cure, each.patchable or each.advice) for each in watched.conflicts} == {
+        (each.kind, each.carrier, each.cure, each.patchable or each.advice) for each in error.conflicts
     }
     return error.conflicts[0]
 

@@ -11,9 +11,18 @@ from lightning_inplace.tracking.naming import Names
 _IMPORT = "from lightning_inplace import copy_saved_tensors"
 
 
-def instructions_for(rules: Iterable[Rule], saved_in_hooks: set[Rule], names: Names) -> list[str]:
-    """Lines of Python where they exist, and comments where only an edit will do."""
-    lines = list(dict.fromkeys(filter(None, (_instruction(rule, saved_in_hooks, names) for rule in rules))))
+def instructions_for(rules: Iterable[Rule], saved_in_hooks: set[Rule], switched: set[Rule], names: Names) -> list[str]:
+    """Lines of Python where they exist, and comments where only an edit will do.
+
+    The writes of the rules in `switched` come from a module's flag that has been proved needless.
+    """
+    found = (
+        _with_module("{}.inplace = False", rule.write.module, names)
+        if rule in switched
+        else _instruction(rule, saved_in_hooks, names)
+        for rule in rules
+    )
+    lines = list(dict.fromkeys(filter(None, found)))
     return [_IMPORT, *lines] if any(line.startswith("copy_saved_tensors") for line in lines) else lines
 
 
@@ -29,14 +38,13 @@ def _instruction(rule: Rule, saved_in_hooks: set[Rule], names: Names) -> str | N
         return None
     saver = names.module(rule.save.module) if rule.save.module else None
     if saver is not None and not rule.save_is_compiled and not (rule in saved_in_hooks and has_forward_hooks(saver)):
-        return _copying(rule.save.module, names)
+        return _with_module("copy_saved_tensors({})", rule.save.module, names)
     origin = f"{rule.save.op} at {rule.save.filename}:{rule.save.line}" if rule.save.line else rule.save.op
     return f"# by hand: make {where} write to a clone of the tensor that {origin} saves"
 
 
-def _copying(name: str, names: Names) -> str:
+def _with_module(template: str, name: str, names: Names) -> str:
     root, _, path = name.partition(".")
     if not names.is_root(root):
-        return f'copy_saved_tensors(model.get_submodule("{name}"))'
-    module = f'model.get_submodule("{path}")' if path else "model"
-    return f"copy_saved_tensors({module})  # model is the {root}"
+        return template.format(f'model.get_submodule("{name}")')
+    return template.format(f'model.get_submodule("{path}")' if path else "model") + f"  # model is the {root}"

@@ -24,6 +24,7 @@ from lightning_inplace.source.ownership import HOLD_NO_ALIAS, mentions
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import Unprovable
 from lightning_inplace.source.statements import key_of
+from lightning_inplace.source.syntax import assignments_in
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.positions import position, span_of
 from lightning_inplace.tracking.records import Owner, Storage, Write
@@ -44,7 +45,7 @@ class DataCopy:
     def edits(self, batch: object) -> list[Edit]:
         """Empty if the step made the tensor, or if it is state. `batch` is None unless the front end knows it."""
         storage, place = self._storage, self._write.place
-        if storage.owner is Owner.BATCH and not stores_values(place):
+        if storage.owner is Owner.BATCH and batch is not None and not stores_values(place):
             step = inspect.unwrap(inspect.getattr_static(self._program.names.module(""), "training_step"))
             return self._at_parameter(step.__code__, 1, batch)
         iteration = None if batch is not None else iteration_of(place, sys._getframe())
@@ -77,10 +78,15 @@ class DataCopy:
         is_part = is_read_afterwards(place) and len(sources) == 1
         if not holders:
             return self._at_slice(program.parents[sources[0]] if is_part else own, own)
-        # A variable that has been bound again may have been an alias.
+        # A variable that has been bound again may have been an alias, or may not have held the data when it was taken.
         later = [each for each in own.body if (each.end_lineno or 0) >= call.lineno and each is not statement]
         rebound = _stored_in(each for tree in later for each in ast.walk(tree) if isinstance(each, ast.Assign))
-        if rebound & (taken - holders.keys()):
+        given = (pair for each in own.body if each is not statement for pair in assignments_in(each))
+        is_other = any(
+            isinstance(name, ast.Name) and name.id in holders and f"{name.id}." not in ast.unparse(value)
+            for name, value in given
+        )
+        if is_other or rebound & (taken - holders.keys()):
             raise Unprovable(MAY_BE_DATA)
         if isinstance(statement, ast.Assign):
             text = ast.unparse(statement.value)
@@ -102,8 +108,8 @@ class DataCopy:
         index = arguments.index(uses[0]) + (callee.co_varnames[:1] == ("self",))
         return self._at_parameter(callee, index, holders[uses[0].id])
 
-    def _sources(self, loop: Loop, loops_code: CodeType, values: dict[str, object]) -> list[ast.Name]:
-        """Where the step reaches the data through a variable from outside the loop."""
+    def _sources(self, loop: Loop, loops_code: CodeType, values: dict[str, object]) -> list[ast.AST]:
+        """Where the step reaches the data through a variable from outside the loop, or an attribute of one."""
         program, bound = self._program, _stored_in([loop])
         file = program.file_of(loop)
         sites = {run.place.call_site for trace in program.traces for run in trace.runs}
@@ -113,9 +119,13 @@ class DataCopy:
         for code in called:
             if code.co_filename == file.path and (function := file.function_of(code)):
                 trees[function] = {*bound, *code.co_varnames, *code.co_cellvars}
-        names = {each for tree, own in trees.items() for each in _names_in(tree) if each.id not in own}
-        holders = {name for name in {each.id for each in names} if self._count_in(values.get(name))}
-        return [each for each in names if each.id in holders and not _reads_no_value(program.parents[each])]
+        found: dict[ast.AST, object] = {}
+        for name in (each for tree, own in trees.items() for each in _names_in(tree) if each.id not in own):
+            user, value = program.parents[name], values.get(name.id)
+            is_attribute = (attribute := getattr(user, "attr", "")) in getattr(value, "__dict__", ())
+            found[user if is_attribute else name] = vars(value)[attribute] if is_attribute else value
+        readers = (each for each in found if not _reads_no_value(program.parents[each]))
+        return [each for each in readers if self._count_in(found[each])]
 
     def _at_slice(self, node: ast.AST, loop: Loop) -> list[Edit]:
         program = self._program

@@ -23,7 +23,7 @@ from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import NO_FILE, Unprovable
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.text import location
-from lightning_inplace.tracking.records import Fault, Owner, Storage, Write
+from lightning_inplace.tracking.records import Fault, Storage, Write
 from lightning_inplace.tracking.state import Records
 
 if TYPE_CHECKING:
@@ -48,7 +48,6 @@ class _Mended:
     """What is known of the faults that one rule has mended. `copies` keep the data from its writes, if they can."""
 
     write: Write | None
-    is_on_activations: bool
     hazards: dict[object, Hazard] = field(default_factory=dict)
     copies: dict[Storage, list[Edit] | None] = field(default_factory=dict)
 
@@ -71,8 +70,7 @@ class SourceFix:
         program = Program(self._names, [trace])
         for rule, fault in faults:
             save, write = fault.save, next(iter(fault.writes), None)
-            is_on_activations = save is None or (save.storage.owner is Owner.STEP and not fault.silent)
-            mended = self._mended.setdefault(rule, _Mended(write, is_on_activations))
+            mended = self._mended.setdefault(rule, _Mended(write))
             if save is None or write is None:
                 continue
             storage = save.storage
@@ -132,14 +130,17 @@ class SourceFix:
     def instructions(self, rules: Collection[Rule]) -> list[str]:
         """What to do by hand when there is no diff."""
         on_data = [data_rule(rule) for rule in rules if self._may_write_to_data(rule)]
-        return instructions_for([*rules, *on_data], set(filter(self._is_saved_in_hook, rules)), self._names)
+        program = Program(self._names, self._traces)
+        modules = self._needless_flags(program, Ownership(program), rules)
+        switched = {rule for rule in self._flagged(rules) if rule.write.module in modules}
+        return instructions_for([*rules, *on_data], set(filter(self._is_saved_in_hook, rules)), switched, self._names)
 
     def _without_edit(self, rule: Rule) -> str:
         if rule.save is None:
             return ""
         if self._may_write_to_data(rule):
             return _DATA_OR_STATE
-        (*_, line) = self.instructions([rule])
+        (*_, line) = instructions_for([rule], set(filter(self._is_saved_in_hook, [rule])), set(), self._names)
         way = "" if line.startswith("#") else f" `{line.partition('  #')[0]}` keeps every alias as it is."
         return f"no edit to these lines is sure to keep every value, as other code may hold the tensor.{way}"
 
@@ -211,12 +212,15 @@ class SourceFix:
             edits += own
         return edits
 
+    def _flagged(self, rules: Collection[Rule]) -> list[Rule]:
+        flagged = (rule for rule, each in self._mended.items() if each.write and each.write.by_module_flag)
+        return [rule for rule in flagged if rule in rules and rule.action != Action.COPY_VIEW]
+
     def _needless_flags(self, program: Program, ownership: Ownership, all_rules: Collection[Rule]) -> set[str]:
         """The modules that need not work in place."""
         by_module: defaultdict[str, list[Rule]] = defaultdict(list)
-        for rule, mended in self._mended.items():
-            if rule in all_rules and rule.action != Action.COPY_VIEW and mended.write and mended.write.by_module_flag:
-                by_module[rule.write.module].append(rule)
+        for rule in self._flagged(all_rules):
+            by_module[rule.write.module].append(rule)
         spots: defaultdict[str, set[Spot]] = defaultdict(set)
         for write in (write for trace in self._traces for each in trace.writes.values() for write in each):
             if write.by_module_flag:
@@ -229,8 +233,6 @@ class SourceFix:
         return needless
 
     def _can_switch(self, program: Program, ownership: Ownership, module: str, rules: list[Rule]) -> bool:
-        if not all(self._mended[rule].is_on_activations for rule in rules):
-            return False
         try:
             # No run has ever relied on a write that PyTorch refuses, and nothing read its target in this batch.
             was_refused = all(rule.action == Action.SWITCH_ARGUMENT for rule in rules)

@@ -33,6 +33,7 @@ seen.append(data)
 """
 CORRECTION = ("prediction = model(x)", "prediction = model(x.clone())")
 BY_START = "for start in (0, 4):"
+BOX = "import types; box = types.SimpleNamespace(data=data)"
 
 
 def training(*loop, prepare=""):
@@ -117,8 +118,15 @@ def test_the_advice_of_a_plain_error_keeps_the_data_too(name):
         training(
             "for rows in data.split(4):", "loss = loss_of(rows) + mean()", prepare="def mean(): return data.mean()"
         ),
+        training(BY_START, "rows = box.data[start : start + 4]", "loss = loss_of(rows) + box.data.mean()", prepare=BOX),
     ],
-    ids=["data or state", "a table on the module", "the loop reads the whole", "a function reads the whole"],
+    ids=[
+        "data or state",
+        "a table on the module",
+        "the loop reads the whole",
+        "a function reads the whole",
+        "an attribute",
+    ],
 )
 def test_where_no_clone_is_sure_both_readings_are_named(source):
     advice = failure(written(source)).conflicts[0].advice

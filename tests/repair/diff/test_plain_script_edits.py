@@ -4,9 +4,13 @@ import runpy
 import subprocess
 from pathlib import Path
 
+import libcst
 import pytest
 import torch
+from following import run, written
 from processes import apply_diff, forked_command
+
+from lightning_inplace import track
 
 SCRIPT = """\
 import torch
@@ -87,3 +91,15 @@ def test_the_diff_is_the_edit_that_an_author_would_make(name):
     apply_diff("inplace/fix.diff")
     assert Path("train.py").read_text() == faulty.replace(*edit)
     torch.testing.assert_close(weights_from("train.py"), expected, rtol=0, atol=0)
+
+
+def test_a_file_is_parsed_a_few_times_however_many_faults_it_has(monkeypatch):
+    parses = []
+    parse = libcst.parse_module
+    monkeypatch.setattr(libcst, "parse_module", lambda content: parses.append(content) or parse(content))
+    path = written("h = torch.ones(4, requires_grad=True)\n" + "h = h.tanh()\nh *= 2\n" * 50 + "h.sum().backward()\n")
+    with track(fix=True, profile=False) as tracker:
+        run(path)
+    assert tracker.report.diff.count("+h = h * 2") == 50
+    assert all("`h = h * 2`" in conflict.advice for conflict in tracker.report.conflicts)
+    assert len(parses) <= 3

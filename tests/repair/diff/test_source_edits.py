@@ -296,6 +296,11 @@ def test_write_to_what_a_custom_module_returns(project):
     project.expect_fix(faulty, source(ADD_OUT_OF_PLACE), ["h = h + x"])
 
 
+def test_write_to_what_a_compiled_module_returns(project):
+    init = "self.act = torch.compile(nn.Sequential(nn.Tanh()), backend='aot_eager')"
+    project.expect_fix(source("h = self.act(self.first(x))\nh += x", init), source(ADD_OUT_OF_PLACE), ["h = h + x"])
+
+
 def test_module_that_keeps_its_result_must_see_the_write(project):
     step = "h = self.block(self.first(x))\nh += x\nh = h * self.block.seen"
     faulty = source(step, "self.block = Block()", BLOCK.format("x.tanh()", "self.seen"))
