@@ -69,7 +69,8 @@ class Footprint(Observer):
         self._latest_error = 0
         self._has_begun = False  # all that comes before may be the making of a data set or a model
         for block in earlier.survivors() if earlier else ():
-            self._add_block(block.storage, block.nbytes, is_activation=False).born = -1
+            if (_held := block()) is not None:  # the garbage collector may run at any time
+                self._add_block(block.storage, block.nbytes, is_activation=False).born = -1
 
     def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._window is _IN_OPTIMIZER:
