@@ -134,6 +134,7 @@ SPECIAL_REPAIRS = {
     "inside eager, all ranks": ("ddp", {"fault": "inside", "backend": "eager"}, {}),
     "inside aot_eager, all ranks": ("ddp", {"fault": "inside", "backend": "aot_eager"}, {}),
     "inside aot_eager, rank 1": ("ddp", {"fault": "inside", "backend": "aot_eager", "ranks": (1,)}, {}),
+    "inside eager, sharded": ("fsdp2", {"fault": "inside", "backend": "eager"}, {}),
     "unused parameters": (
         "ddp_find_unused_parameters_true",
         {"fault": "unused", "ranks": (1,)},

@@ -37,13 +37,18 @@ def from_stored(state: dict[str, Any], names: Names) -> dict[Rule, int]:
     for plain in state["rules"]:
         if plain["action"] not in set(Action):
             log.warning("lightning-inplace skips a patch from a later release, whose action is %r", plain["action"])
-        elif _is_still_needed(rule := from_plain(Rule, plain), names):
+        elif (rule := from_plain(Rule, plain)).action == Action.RUN_EAGERLY or _is_still_needed(rule, names):
             # A backup gives the gradient that the switched flag of an earlier release gave.
             rule = replace(rule, action=Action.COPY_SAVED.value) if rule.action == Action.SWITCH_FLAG else rule
             rules[rule] = plain["extra_bytes"]
-    # Running eagerly only serves the repair of its own write.
-    repaired = {rule.write for rule in rules if rule.action != Action.RUN_EAGERLY}
-    return {rule: extra_bytes for rule, extra_bytes in rules.items() if rule.write in repaired}
+    # Running eagerly only serves the repair of its own write, and of the other faults in compiled code.
+    repairs = [rule for rule in rules if rule.action != Action.RUN_EAGERLY]
+    return {
+        rule: extra_bytes
+        for rule, extra_bytes in rules.items()
+        if rule.action != Action.RUN_EAGERLY
+        or any(each.save_is_compiled or each.write == rule.write for each in repairs)
+    }
 
 
 def _is_still_needed(rule: Rule, names: Names) -> bool:

@@ -44,6 +44,7 @@ def in_full(trainer: Trainer, batch: object, batch_index: int, is_worth_copying:
     internals.keep_loop_state(trainer, snapshot)
     if trainer.strategy.model is not model:
         snapshot.keep_bindings(trainer.strategy.model)
+        snapshot.kept.add(id(trainer.strategy.model))
     if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
         snapshot.keep(vars(scaler))
     if not model.automatic_optimization:

@@ -28,6 +28,8 @@ _MOST_QUICK_ITEMS = 256
 _ARRAY_BYTES_PER_ITEM = 256
 _MOST_ARRAY_BYTES = 1 << 30
 _WRAPPERS = (CellType, MethodType, partial, staticmethod, classmethod, property)
+# What these packages' objects hold changes in every step, and they put it right themselves.
+_MACHINERY = ("torch._dynamo", "torch.distributed", "lightning.", "pytorch_lightning.", "lightning_fabric.")
 # Python and torch's compiler keep things of their own in the user's classes and modules.
 _NOT_THE_USERS = re.compile(r"__(?!call__|getitem__|next__)|.*_\d+_c\d+$")
 
@@ -81,7 +83,7 @@ class Fingerprint:
             elif (held := _held_by(value)) is not None:
                 self.marks.append((name, list(map(_mark_of, held))))
                 pending += [(name, each) for each in held if type(each) not in ATOMS]
-            elif not (issubclass(kind, (Enum, logging.Logger)) or str(kind.__module__).startswith("torch._dynamo")):
+            elif not (issubclass(kind, (Enum, logging.Logger)) or str(kind.__module__).startswith(_MACHINERY)):
                 libraries.append((name, value))
         return libraries
 

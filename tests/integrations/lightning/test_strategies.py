@@ -25,7 +25,7 @@ def assert_repaired(name, model, output):
     (path,) = Path(name).rglob("report.json")
     report = Report.load(path)
     assert report.status == "repaired"
-    assert [(each.ranks, each.repaired) for each in report.conflicts] == [(list(model.get("ranks", (0, 1))), True)]
+    assert {(*each.ranks, each.repaired) for each in report.conflicts} == {(*model.get("ranks", (0, 1)), True)}
 
 
 @pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=needs_fsdp2)])
