@@ -128,9 +128,7 @@ class DataSet:
         if untyped is None or (not storage.born and self._only_gets_new_tensors.get(line)):
             return 0
         iteration = None if self.is_in_step else iteration_of(writes[0].place, sys._getframe())
-        is_new = storage.born > self._ledger.batch_start and not (
-            iteration and storage.maker and not iteration.includes(storage.maker)
-        )
+        is_new = self._is_new(storage, iteration)
         if is_new or self._records.level.sees_every_operation:
             self._only_gets_new_tensors[line] = is_new and self._only_gets_new_tensors.get(line, True)
         if is_new:
@@ -149,6 +147,13 @@ class DataSet:
         left = [_target_of(entry, untyped).clone() for entry in entries if may_be_refilled]
         self._due.append(_Due(untyped, entries, left, iteration))
         return sum(viewed_bytes(entry.values.tensor) for entry in entries)
+
+    def _is_new(self, storage: Storage, iteration: Iteration | None) -> bool:
+        """`torch.as_tensor` makes a new storage, but on the memory of an old array."""
+        if any(entry.borrowed is not None for entry in self._records.undo_log.on(storage)) and not storage.exposure:
+            return False
+        is_from_set_up = iteration is not None and storage.maker is not None and not iteration.includes(storage.maker)
+        return storage.born > self._ledger.batch_start and not is_from_set_up
 
     def _entries_since(self, storage: Storage, writes: list[Write]) -> list[OldValues]:
         """From the first that these lines wrote in this step. Empty if one of the writes cannot be undone."""

@@ -8,6 +8,7 @@ from lightning_inplace.origins import is_ours
 from lightning_inplace.source.operators import written_expression
 from lightning_inplace.source.syntax import assignments_in, nodes_around
 from lightning_inplace.tracking.places import Place
+from lightning_inplace.tracking.positions import position
 
 Loop = ast.For | ast.While
 
@@ -48,7 +49,9 @@ class Iteration:
         if self.training_loop is None:
             return True
         frame, loop = self.training_loop
-        return any(code is frame.f_code and loop in _loops_around(code, offset) for code, offset in place.stack())
+        return any(
+            code is frame.f_code and _has_line(loop, position(code, offset)[0]) for code, offset in place.stack()
+        )
 
     def carries_state(self, is_part: bool) -> bool:
         """A carried variable is state, unless the caller has passed a part of something larger for it."""

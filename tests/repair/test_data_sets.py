@@ -92,7 +92,10 @@ def a_numpy_array(model, optimizer, fixed):
     data = rows().numpy().copy()
     for _ in range(3):
         for start in range(0, 12, 4):
-            update(loss_of(model, torch.from_numpy(data[start : start + 4]), fixed), optimizer)
+            update(
+                loss_of(model, (torch.from_numpy if start else torch.as_tensor)(data[start : start + 4]), fixed),
+                optimizer,
+            )
     return torch.tensor(data)
 
 
