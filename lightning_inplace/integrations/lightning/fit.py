@@ -18,6 +18,7 @@ from lightning_inplace.integrations.lightning.retry import AnotherRankFailed, Re
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.options import Options
 from lightning_inplace.output.notices import say
+from lightning_inplace.repair.retry.snapshot import Snapshot
 from lightning_inplace.report import Report
 from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.run.run import Phase, Run, StepResult
@@ -54,7 +55,7 @@ class GuardedFit:
             ignore_option=ignore_option,
         )
         self.run = Run(options, self.model, front_end)
-        self._generators = keeping.generators_of(self.model)  # a search before every step would be slow
+        self._bookmarks = keeping.Bookmarks(trainer)
         self._can_retry = not strategies.why_no_retry(trainer)
         self._step: Step | None = None
         self._step_numbers = itertools.count()
@@ -114,7 +115,10 @@ class GuardedFit:
         if self._can_retry and "batch" in kwargs and (is_tracking or run.options.fix or not run.options.watch):
             try:
                 with without_function_modes():
-                    self._keep_state(step, may_repair=is_tracking and run.options.fix)
+                    if is_tracking and run.options.fix:
+                        self._keep_for_repair(step)
+                    else:
+                        step.before = self._bookmarks.make(step.batch)
             except Exception:
                 run.records.gaps.internal_error("keep the state for a retry")
         result = run.step(function, step.batch) if step.outside is None else self._first_attempt(step)
@@ -131,12 +135,9 @@ class GuardedFit:
             run.records.observers.announce(run.records.observers.optimizer_started)
         return value
 
-    def _keep_state(self, step: Step, may_repair: bool) -> None:
+    def _keep_for_repair(self, step: Step) -> None:
         run = self.run
         trainer = self._trainer
-        if not may_repair:
-            step.before = keeping.for_diagnosis(trainer, self.model, step.batch, self._generators)
-            return
         if run.ranks.rank is not None:
             step.vote = Vote(run.ranks.store(f"step {next(self._step_numbers)}"))
         # Only a step with compiled code is likely to need a retry, so only then are large weights copied.
@@ -148,7 +149,7 @@ class GuardedFit:
     def _first_attempt(self, step: Step) -> StepResult:
         """For a step that a retry may repair."""
         assert step.outside is not None
-        assert step.before is not None
+        assert isinstance(step.before, Snapshot)
         try:
             self._step = step
             with hooks_sent_to(step.outside.run_hook_once, self._trainer):

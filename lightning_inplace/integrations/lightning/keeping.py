@@ -1,32 +1,35 @@
 """Chooses how much of a Trainer's state to keep, so that a step can run again."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
-from torch.nn import Module
 
 from lightning_inplace.integrations.lightning import internals
-from lightning_inplace.integrations.lightning.packages import LightningModule, Trainer
+from lightning_inplace.integrations.lightning.packages import Trainer
+from lightning_inplace.repair.retry.bookmark import Bookmark
 from lightning_inplace.repair.retry.kept_tensor import Part
-from lightning_inplace.repair.retry.randomness import GENERATORS
+from lightning_inplace.repair.retry.randomness import GENERATORS, CheapRandomness, keep_generator
 from lightning_inplace.repair.retry.snapshot import Snapshot
 
 
-def generators_of(model: Module) -> list[object]:
-    values = (value for module in model.modules() for value in vars(module).values())
-    return [value for value in values if issubclass(type(value), GENERATORS)]
+class Bookmarks:
+    """Makes one before every step of a `fit`, so it must be cheap. The model is searched only once."""
 
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._model = trainer.lightning_module
+        self._randomness = CheapRandomness(trainer.strategy.root_device)
+        values = (value for module in self._model.modules() for value in vars(module).values())
+        self._generators = [value for value in values if issubclass(type(value), GENERATORS)]
 
-def for_diagnosis(trainer: Trainer, model: LightningModule, batch: object, generators: list[object]) -> Snapshot:
-    """Just enough for a retry to take the same path. It is taken before every step, so it must be cheap."""
-    snapshot = Snapshot(trainer.strategy.root_device, skip=trainer)
-    snapshot.keep(batch, Part.BATCH)
-    snapshot.keep_bindings(model)
-    for generator in generators:
-        snapshot.keep(generator)
-    if not model.automatic_optimization:  # the step may toggle them
-        snapshot.keep_requires_grad(_optimized(trainer))
-    return snapshot
+    def make(self, batch: object) -> Bookmark:
+        restorers = self._randomness.keep()
+        restorers += map(keep_generator, self._generators)
+        if not self._model.automatic_optimization:  # the step may toggle them
+            parameters = _optimized(self._trainer)
+            restorers.append(partial(_set_requires_grad, parameters, [each.requires_grad for each in parameters]))
+        return Bookmark(batch, self._model, restorers)
 
 
 def in_full(trainer: Trainer, batch: object, batch_index: int, is_worth_copying: Callable[[], bool]) -> Snapshot:
@@ -56,3 +59,8 @@ def in_full(trainer: Trainer, batch: object, batch_index: int, is_worth_copying:
 
 def _optimized(trainer: Trainer) -> list[Tensor]:
     return [each for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]]
+
+
+def _set_requires_grad(parameters: list[Tensor], flags: list[bool]) -> None:
+    for parameter, flag in zip(parameters, flags, strict=True):
+        parameter.requires_grad_(flag)

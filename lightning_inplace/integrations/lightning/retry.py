@@ -18,6 +18,7 @@ from lightning_inplace.integrations.lightning.other_callbacks import OutsideStat
 from lightning_inplace.integrations.lightning.packages import Trainer
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.output.notices import say
+from lightning_inplace.repair.retry.bookmark import Bookmark
 from lightning_inplace.repair.retry.kept_tensor import Part
 from lightning_inplace.repair.retry.snapshot import Snapshot
 from lightning_inplace.repair.rules import Rule
@@ -54,7 +55,7 @@ class Step:
     function: Callable[[], Any]
     batch: object
     index: int
-    before: Snapshot | None = None
+    before: Snapshot | Bookmark | None = None
     outside: OutsideState | None = None
     vote: Vote | None = None
     losses: list[Tensor] = field(default_factory=list)
@@ -134,6 +135,7 @@ class Retry:
             self._vote = step.vote
         self._agree("the state before the step could not be kept" if step.outside is None else None)
         assert step.outside is not None
+        assert isinstance(before, Snapshot)
         self._agree_that_nothing_is_lost(*(part.value for part in before.lost()), step.outside.lost())
         self._agree(strategies.why_no_repair_by_retry(self._trainer, step.index))
         is_compiled = self._any_rank(self._failed.met_compiled)
@@ -163,7 +165,8 @@ class Retry:
         if self._has_peers:  # the launcher may kill this process at any moment
             say(f"[rank {self._trainer.global_rank}] RuntimeError: {self._failed.error}")
         try:
-            if Part.LAZY_MODULE in self._check_retry().lost():
+            before = self._check_retry()
+            if isinstance(before, Snapshot) and Part.LAZY_MODULE in before.lost():
                 raise _Refusal("the step initialised a lazy module")
             self._watch_it_fail(skips_hooks=True)
             if not self._is_diagnosed and hooks_inside_a_step(self._trainer):  # the write may be in one of them
@@ -190,7 +193,7 @@ class Retry:
 
     def _attempt(self) -> StepResult:
         step = self._step
-        observers = [snapshot for snapshot in (step.before, self._after) if snapshot is not None]
+        observers = [snapshot for snapshot in (step.before, self._after) if isinstance(snapshot, Snapshot)]
         try:
             result = self._run.step(step.function, step.batch, is_retry=True, observers=observers)
         except NeedsOtherRanks:
@@ -209,7 +212,7 @@ class Retry:
             self._diagnosis = result.error, failure
             self._is_diagnosed = result.is_diagnosed
 
-    def _check_retry(self) -> Snapshot:
+    def _check_retry(self) -> Snapshot | Bookmark:
         if self._step.before is None:
             fallback = "a step cannot run again unless its batch is known, which it is not with dataloader_iter"
             raise _Refusal(strategies.why_no_retry(self._trainer) or fallback)

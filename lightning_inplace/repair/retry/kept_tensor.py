@@ -21,6 +21,8 @@ from lightning_inplace._torch.tensors import (
 from lightning_inplace.tracking.checksums import bits_of
 from lightning_inplace.tracking.own_copies import note_own_copy
 
+SMALL_BYTES = 64 << 10  # a tensor this small costs next to nothing to copy
+
 
 class Part(Enum):
     """A part of a step's state, in the words of a sentence that says why the step cannot run again."""

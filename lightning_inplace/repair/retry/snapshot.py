@@ -28,7 +28,7 @@ from lightning_inplace.repair.contents import (
     slots_of,
 )
 from lightning_inplace.repair.retry.fingerprint import Named
-from lightning_inplace.repair.retry.kept_tensor import KeptTensor, Part
+from lightning_inplace.repair.retry.kept_tensor import SMALL_BYTES, KeptTensor, Part
 from lightning_inplace.repair.retry.randomness import GENERATORS, keep_generator, keep_randomness
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.operations import Operation
@@ -36,8 +36,7 @@ from lightning_inplace.tracking.places import Call
 from lightning_inplace.tracking.records import Storage
 
 # These limits keep a replay buffer or a table from slowing a healthy step.
-_SMALL_BYTES = 64 << 10  # a tensor this small is always copied
-_MOST_BYTES = 64 << 20  # of all the others
+_MOST_BYTES = 64 << 20  # of all tensors that are not small
 _MOST_ATTRIBUTE_BYTES = 16 << 20
 _FEW_ITEMS = 16  # a container this small is always opened
 _MOST_ITEMS = 1024  # of all the others
@@ -47,27 +46,15 @@ _DEEPEST_NESTING = 6
 class Snapshot(Observer):
     """What a step may change, kept so that `restore` can put it back and `lost` can name what it cannot.
 
-    `skip` is an object never to look into, such as the Trainer. With no `is_worth_copying`, the only tensors that are
-    copied are small ones of integers: if a step has changed its labels, a retry may index out of range. With it, this
-    observes a tracked step, and copies a large tensor just before a write to it, if that function says so.
+    `skip` is an object never to look into, such as the Trainer. As the observer of a tracked step, it copies a large
+    tensor just before a write to it, if there is room or `is_worth_copying` says so.
 
     Attributes:
         kept: The ids of all that it can put back.
         unkept: What it has come to and cannot put back, such as a function or a library's object.
     """
 
-    # A snapshot is made for every step, so these are set only once they change.
-    _bytes_left = _MOST_BYTES
-    _items_left = _MOST_ITEMS
-    _uncopied: dict[int, list[KeptTensor]] | None = None
-    _optimizer_steps: tuple[Callable[[], int], int] | None = None
-    _in_forward = True
-    _gradient_was_missed = False
-    _has_met_optimizer = False
-    _is_too_late = False
-    _saw_weights_written = False
-
-    def __init__(self, device: torch.device, skip: object, is_worth_copying: Callable[[], bool] | None = None) -> None:
+    def __init__(self, device: torch.device, skip: object, is_worth_copying: Callable[[], bool]) -> None:
         self.kept = {id(skip)}
         self.unkept: list[Named] = []
         self._is_worth_copying = is_worth_copying
@@ -76,6 +63,15 @@ class Snapshot(Observer):
         self._tensors: list[KeptTensor] = []
         self._lazy: list[Tensor] = []
         self._dropped_gradients: dict[int, weakref.ref[Tensor]] = {}
+        self._bytes_left = _MOST_BYTES
+        self._items_left = _MOST_ITEMS
+        self._uncopied: dict[int, list[KeptTensor]] | None = None
+        self._optimizer_steps: tuple[Callable[[], int], int] | None = None
+        self._in_forward = True
+        self._gradient_was_missed = False
+        self._has_met_optimizer = False
+        self._is_too_late = False
+        self._saw_weights_written = False
 
     def keep(self, value: Any, part: Part = Part.ATTRIBUTE, depth: int = _DEEPEST_NESTING) -> None:
         """Tensors, modules, containers and the user's own objects, with what is in them."""
@@ -122,9 +118,6 @@ class Snapshot(Observer):
         """Which object each attribute names, and nothing about those objects."""
         if (attributes := attributes_of(owner)) is not None:
             self._containers.append((attributes, attributes.copy()))
-
-    def keep_requires_grad(self, parameters: list[Tensor]) -> None:
-        self._restorers.append(partial(_set_requires_grad, parameters, [each.requires_grad for each in parameters]))
 
     def stop_copying(self) -> None:
         """The step is over, or some of it has run unseen. Either way, it is too late to copy what is written to."""
@@ -194,9 +187,8 @@ class Snapshot(Observer):
             restorer()
 
     def _before_write(self, kept: KeptTensor) -> None:
-        is_worth = self._is_worth_copying
         may_copy = not (kept.written or self._is_too_late)
-        if may_copy and is_worth and (is_worth() or self._can_afford(viewed_bytes(kept.tensor), kept.part)):
+        if may_copy and (self._is_worth_copying() or self._can_afford(viewed_bytes(kept.tensor), kept.part)):
             kept.copy()
         kept.written = True
         self._saw_weights_written |= kept.part is Part.PARAMETER and kept.values is not None
@@ -234,14 +226,13 @@ class Snapshot(Observer):
             self.keep_bindings(tensor)
         else:
             self._tensors.append(kept := KeptTensor(tensor, part))
-            is_wanted = self._is_worth_copying is not None or not tensor.is_floating_point()
-            if is_wanted and part is not Part.OPTIMIZER and self._can_afford(viewed_bytes(tensor), part):
+            if part is not Part.OPTIMIZER and self._can_afford(viewed_bytes(tensor), part):
                 kept.copy()
 
     def _can_afford(self, nbytes: int, part: Part) -> bool:
         """If so, the bytes are spent."""
-        if self._is_worth_copying is None or nbytes <= _SMALL_BYTES:
-            return nbytes <= _SMALL_BYTES
+        if nbytes <= SMALL_BYTES:
+            return True
         if nbytes > min(self._bytes_left, _MOST_BYTES if part is Part.BATCH else _MOST_ATTRIBUTE_BYTES):
             return False
         self._bytes_left -= nbytes
@@ -250,11 +241,6 @@ class Snapshot(Observer):
 
 def _is_leaf(kept: KeptTensor) -> bool:
     return kept.part is Part.PARAMETER or (kept.requires_grad and not kept.had_history)
-
-
-def _set_requires_grad(parameters: list[Tensor], flags: list[bool]) -> None:
-    for parameter, flag in zip(parameters, flags, strict=True):
-        parameter.requires_grad_(flag)
 
 
 def _rebind_gradient(parameter: Tensor, reference: "weakref.ref[Tensor]") -> None:
