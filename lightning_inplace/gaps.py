@@ -49,12 +49,26 @@ class Gaps:
             log.warning("lightning-inplace could not %s", task, exc_info=True)
             self.add(f"lightning-inplace could not {task} ({type(error).__name__}: {error}).")
 
-    @contextmanager
-    def guarding(self, task: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            self.internal_error(task)
+    def guarding(self, task: str) -> "_Guard":
+        """A context in which an exception is an `internal_error`."""
+        return _Guard(self, task)
+
+
+class _Guard:
+    """A step enters dozens of these, and `contextmanager` is several times slower."""
+
+    def __init__(self, gaps: Gaps, task: str) -> None:
+        self._gaps = gaps
+        self._task = task
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._gaps.internal_error(self._task)
+        return True
 
 
 @contextmanager

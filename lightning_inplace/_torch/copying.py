@@ -15,7 +15,7 @@ _BYTE_ALIGNMENT = 16  # the widest element
 def copy_of(tensor: Tensor) -> Tensor:
     """A detached copy whose strides keep their order and alignment. Repeated rows stay repeated."""
     detached = tensor.detach()
-    if type(detached) is not Tensor or not is_dense(detached) or not detached.numel():
+    if type(detached) is not Tensor or not is_dense(detached) or detached.is_contiguous():
         return detached.clone()
     distinct = without_repeats(detached)
     copy = torch.empty_strided(distinct.shape, _compact_strides(distinct), dtype=tensor.dtype, device=tensor.device)

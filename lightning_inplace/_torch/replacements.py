@@ -21,6 +21,7 @@ AnyFunction = Callable[..., Any]
 Handler = Callable[[AnyFunction, tuple[Any, ...], dict[str, Any]], Any]
 
 _ABSENT = object()
+_IN_COMPILED_CONTEXT = set(map(id, eval_frame._TorchDynamoContext.__call__.__code__.co_consts))
 APPLY_IS_NATIVE = not isinstance(vars(Function)["apply"], classmethod)
 
 
@@ -88,10 +89,14 @@ def is_flagged_call(code: CodeType) -> bool:
     return code.co_filename == torch.nn.functional.__file__ and "inplace" in code.co_varnames
 
 
+def is_in_stock_optimizer(frame: FrameType) -> bool:
+    return frame.f_globals.get("__package__") == "torch.optim"
+
+
 def is_compiled_entry(code: CodeType) -> bool:
     """True for the function of dynamo's that stands around each call of compiled code."""
     if code.co_name == "_fn":  # its name in an older torch, where other wrappers share it
-        return any(code is each for each in eval_frame._TorchDynamoContext.__call__.__code__.co_consts)
+        return id(code) in _IN_COMPILED_CONTEXT
     return code.co_name == "compile_wrapper"
 
 

@@ -1,7 +1,7 @@
 """The state that torch keeps for each thread: function modes, tracers and the running transform."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -79,16 +79,6 @@ def place_mode(mode: TorchFunctionMode, on: bool) -> bool:
     return was_on
 
 
-@contextmanager
-def handed_to_engine(value: object) -> Iterator[None]:
-    """Makes `value` visible on each thread that the engine uses for a backward pass begun inside this block."""
-    outer = handed_value()
-    set_value(_BACKWARD_KEY, value)
-    try:
-        yield
-    finally:
-        set_value(_BACKWARD_KEY, outer)
-
-
-def handed_value() -> Any:
-    return get_value(_BACKWARD_KEY)
+# The value is visible on each thread that the engine uses for a backward pass that begins while it is set.
+hand_to_engine = partial(set_value, _BACKWARD_KEY)
+handed_value = partial(get_value, _BACKWARD_KEY)

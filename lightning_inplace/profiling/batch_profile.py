@@ -130,7 +130,7 @@ class BatchProfile(Observer):
             pattern.repeats += 1
             self._switches.append((stamp, None, False, pattern))
 
-    def repeated(self, call: Call) -> None:
+    def repeated(self, call: Call, args: tuple[Any, ...], result: object) -> None:
         self._switch_to(call.path[:-1])
 
     def finished(self, operation: Operation, result: object) -> None:

@@ -7,6 +7,7 @@ from types import FrameType
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_inplace._torch.holders import can_find_saves_later
 from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace.options import Options
 from lightning_inplace.profiling.profiler import Profiler
@@ -50,6 +51,7 @@ class Recorders:
         self._check_silent = options.check_silent
         self._late_level = Level.WATCHED if options.watch else Level.TRAPPED if options.fix else Level.OFF
         self._loop_root = ModuleInfo("")
+        self._step_call: Call | None = None
 
     @property
     def trace(self) -> Trace:
@@ -65,6 +67,8 @@ class Recorders:
         return self.latest is not None and self.latest.met_compiled
 
     def open(self) -> None:
+        if self._late_level is Level.WATCHED:
+            can_find_saves_later()  # its trial makes nodes, which must not pass for a graph of the user's
         self.records.ledger.open()
         self.repairer.is_on = True
         self.recorder.hooks.explain_after_end = None
@@ -112,7 +116,7 @@ class Recorders:
             return
         if self.records.level not in (Level.TRAPPED, Level.WATCHED, Level.RECORDED) or not self.records.replaced_for:
             self.records.observers.replace([self.records.journal])
-        self._intercept(frame, root, self._late_level).quiet_calls = None
+        self._intercept(frame, root, self._late_level).quiet_calls = QuietCalls(self.records.ledger)
 
     def pause(self) -> None:
         """Stops intercepting, but leaves torch's attributes replaced."""
@@ -154,7 +158,12 @@ class Recorders:
         if self.interception is not None:
             routing.set_level(self.interception, level)
             return self.interception
-        call = self._root_call(frame, root)
+        # A front end reaches every step by the same long stack, so only a tracked one reads it anew.
+        if level is Level.TRACKED or frame is None or self._step_call is None:
+            call = self._root_call(frame, root)
+            self._step_call = self._step_call or (frame and call)
+        else:
+            call = self._step_call
         self.interception = self.latest = Interception(self.records, self.recorder, self.listeners, call, id(frame))
         routing.set_level(self.interception, level)
         routing.start(self.interception)

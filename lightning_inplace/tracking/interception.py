@@ -16,6 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
+from lightning_inplace._torch.hook_stack import top_hooks
 from lightning_inplace._torch.modules import running_modules
 from lightning_inplace._torch.replacements import (
     CHECKPOINT_FUNCTIONS,
@@ -26,7 +27,7 @@ from lightning_inplace._torch.replacements import (
     marks_inputs_dirty,
 )
 from lightning_inplace._torch.state import (
-    handed_to_engine,
+    hand_to_engine,
     handed_value,
     in_func_transform,
     is_tracing,
@@ -76,7 +77,7 @@ class Interception(TorchFunctionMode):
         self.state = ThreadState(root, anchor)
         self.is_active = False
         self.is_trapping = False
-        self.quiet_calls: QuietCalls | None = None
+        self.quiet_calls = QuietCalls(records.ledger)
         self.met_checkpoint = False
         self.met_compiled = False  # compiled code was called, if only to be run eagerly
         self.skipped_compiled = False  # it ran compiled, and so was not seen
@@ -149,16 +150,14 @@ class Interception(TorchFunctionMode):
 
     def call_module(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         call = None if self.is_trapping else self._begin_call(state, args, kwargs, sys._getframe(_WRAPPER + 1))
-        if self.quiet_calls and self._ledger.serial > self._next_call:
+        if self._ledger.serial > self._next_call:
             self._between_operations(state)
-        quiet_calls = self.quiet_calls
-        if (
-            quiet_calls
-            and call
-            and not (is_grad_enabled() or state.passes or self._intervention.is_following)
-            and quiet_calls.is_mere_repeat(call, args[0])
-        ):
-            return self._repeat(call, quiet_calls, original, args, kwargs)
+        if call and not (is_grad_enabled() or state.passes or self._intervention.is_following):
+            if self.records.level is Level.TRACKED:
+                if self.quiet_calls.is_mere_repeat(call, args[0]):
+                    return self._repeat(call, original, args, kwargs)
+            elif self.quiet_calls.cannot_hit_a_save(call, args, kwargs):
+                return self._call_unseen(original, args, kwargs)
         parent, anchor, observers = state.call, state.anchor, self._observers
         result = None
         state.module_depth += 1
@@ -257,15 +256,20 @@ class Interception(TorchFunctionMode):
         self.recorder.adopt_stale_saves(backward)
         # Code that backward calls may read a tensor that a repaired write has changed. Only the mode would see that.
         was_on = self.place_mode(not self.is_trapping or self._ledger.has_live_saves())
+        outer_threads = handed_value()
         try:
             state.call, state.anchor = call, anchor_of_call
             state.passes = (*outer_passes, backward)
-            with handed_to_engine(EngineThreads(self, state)):
-                engine, site = partial(original, *args, **kwargs), self.site(state, BACKWARD, None)
+            hand_to_engine(EngineThreads(self, state))
+            engine, site = partial(original, *args, **kwargs), self.site(state, BACKWARD, None)
+            if self._runner is self._watch and not (outer_passes or create_graph or state.unadopted or top_hooks()):
+                result = self._watch.run_backward(state, site, engine)
+            else:
                 result = self.recorder.run(state, BACKWARD, site, engine, (), {}, hooked=create_graph)
             completed = True
             return result
         finally:
+            hand_to_engine(outer_threads)
             state.call, state.anchor, state.passes = caller, anchor, outer_passes
             self.place_mode(was_on)
             if not outer_passes:
@@ -310,18 +314,21 @@ class Interception(TorchFunctionMode):
                     return self._sites.call(state.call, info, info.name, module_frame, state.anchor), id(module_frame)
         return state.call, state.anchor
 
-    def _repeat(self, call: Call, quiet: QuietCalls, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        """Runs the module as if nothing were tracked."""
+    def _repeat(self, call: Call, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         observers, result = self._observers, None
+        try:
+            observers.announce(observers.repeating, call)
+            result = self._call_unseen(original, args, kwargs)
+            return result
+        finally:
+            observers.announce(observers.repeated, call, args[1:], result)
+
+    def _call_unseen(self, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         try:
             self.place_mode(False)
             self.is_active = False
-            observers.tell(observers.repeating, call)
-            result = original(*args, **kwargs)
-            return result
+            return original(*args, **kwargs)
         finally:
-            observers.tell(observers.repeated, call)
-            observers.announce((quiet.note_result,), args[1:], result)
             self.is_active = True
             self.place_mode(True)
 

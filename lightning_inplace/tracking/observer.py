@@ -36,7 +36,7 @@ class Observer:
     def repeating(self, call: Call) -> None:
         """In place of `entering`: a module is about to run as it did before, and nothing inside it will be seen."""
 
-    def repeated(self, call: Call) -> None:
+    def repeated(self, call: Call, args: tuple[Any, ...], result: object) -> None:
         """That module has returned or raised."""
 
     def starting(self, operation: Operation) -> None:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.nn import Module
 
-from lightning_inplace._torch.tensors import tensors_in
+from lightning_inplace._torch.holders import is_shared
+from lightning_inplace._torch.state import next_node_number, without_function_modes
+from lightning_inplace._torch.tensors import is_dense, tensors_in
 from lightning_inplace.tracking.inert import is_inert
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Observer
@@ -33,12 +35,22 @@ class QuietCalls(Observer):
         """True for a call with grad off that has been recorded before, and in which nothing can go wrong."""
         if self._counts.get(call, 0) < _CALLS_RECORDED or self._ledger.quiet_since or self._ledger.has_live_saves():
             return False
-        if call not in self._are_inert:
-            self._are_inert[call] = is_inert(module)
-        return self._are_inert[call]
+        return self._is_inert(call, module)
 
-    def note_result(self, args: tuple[Any, ...], result: object) -> None:
-        """For a repeat. What it returns is this step's, unless it is an argument handed back."""
+    def cannot_hit_a_save(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """The same after the tracked steps, where saves have no record. `args` begin with the module."""
+        ledger = self._ledger
+        count = self._counts[call] = self._counts.get(call, 0) + 1
+        if count <= _CALLS_RECORDED or next_node_number() > max(ledger.node_after_backward, ledger.node_at_open):
+            return False
+        if ledger.has_live_saves() or not self._is_inert(call, args[0]):
+            return False
+        with without_function_modes():
+            tensors = tensors_in((*args[1:], *kwargs.values()))
+            return all(type(each) is Tensor and is_dense(each) and not is_shared(each) for each in tensors)
+
+    def repeated(self, call: Call, args: tuple[Any, ...], result: object) -> None:
+        """What it returns is this step's, unless it is an argument handed back."""
         self._meet(args)
         self._ledger.quiet_since = self._ledger.next_serial()
         self._meet(result)
@@ -70,6 +82,11 @@ class QuietCalls(Observer):
 
     def backward_ended(self, call: Call, completed: bool) -> None:
         self._ledger.quiet_since, self._in_backward = self._outer.pop() if self._outer else 0, False
+
+    def _is_inert(self, call: Call, module: Module) -> bool:
+        if call not in self._are_inert:
+            self._are_inert[call] = is_inert(module)
+        return self._are_inert[call]
 
     def _meet(self, value: object) -> None:
         for tensor in tensors_in(value):

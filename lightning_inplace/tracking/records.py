@@ -53,7 +53,7 @@ class LiveSaves(list["weakref.ref[Save]"]):
             self._limit = 2 * len(self) + 16
 
     def __bool__(self) -> bool:
-        return next(self.newest_first(), None) is not None
+        return any(map(weakref.ref.__call__, reversed(self)))
 
     def drop_dead_tail(self) -> bool:
         """Whether any is alive. It is quick when asked again, but only safe outside backward."""
@@ -218,6 +218,8 @@ class Write:
     is_declared: bool = False  # by a collective, or by an operator's schema
     to_leaf: bool = False
     to_activation: bool = False  # its target was part of a graph before the write
+    has_operand: bool = False  # it takes its values from another tensor
+    is_under_grad: bool = True
     to_part: bool = False  # its target is smaller than the storage
     weights: frozenset[int] = frozenset()  # the ids of the parameters that it wrote to, if any
     level: Level = Level.TRAPPED  # the least that would see it in time for a backup

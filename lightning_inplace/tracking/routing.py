@@ -204,11 +204,12 @@ def _trapped(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
         if not is_for_our_mode_alone(args, kwargs):
             _retire_trap()
         return original(*args, **kwargs)
-    current = _current()
+    frame = sys._getframe(2)
+    current = None if targets.is_in_stock_optimizer(frame) else _current()  # no write of its can be repaired
     if current is None or not (args and current[0].is_trapping and current[0].is_active and torch_function_is_on()):
         return original(*args, **kwargs)
     interception, state = current
-    result = interception.run_trapped(state, original, args, kwargs, sys._getframe(2))
+    result = interception.run_trapped(state, original, args, kwargs, frame)
     if interception.recorder.intervention.is_following:
         require(Level.WATCHED)
     return result

@@ -1,5 +1,6 @@
 """The light level of tracking, which can stay on. `post_mortem` reads its records once a backward pass has failed."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import is_grad_enabled, strided
@@ -14,8 +15,8 @@ from lightning_inplace._torch.state import (
 )
 from lightning_inplace._torch.tensors import PLAIN_TYPES, base_of, has_history
 from lightning_inplace.tracking.adoption import could_be_a_harmless_write_to_data
-from lightning_inplace.tracking.operations import Op, Operation, has_writing_keyword
-from lightning_inplace.tracking.places import CallSite
+from lightning_inplace.tracking.operations import BACKWARD, Op, Operation, has_writing_keyword
+from lightning_inplace.tracking.places import CallSite, Place
 from lightning_inplace.tracking.recorder import Recorder
 from lightning_inplace.tracking.state import Records
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
@@ -47,15 +48,25 @@ class Watch:
         try:
             result = site.stand_in(function, args, kwargs)
         except RuntimeError as error:
-            with without_function_modes():
-                operation = Operation(op, site, args, kwargs, self._ledger.next_serial(), in_backward=False)
-            explained = self._recorder.explained(state, operation, error)
-            if explained is None:
+            place = Place(site, self._ledger.next_serial(), next_node_number())
+            if (explained := self._explained(state, op, place, args, kwargs, error)) is None:
                 raise
             raise explained from None
         end_node = next_node_number()
         if end_node > first_node:
             self._journal.add(site, self._ledger.next_serial(), first_node, end_node)
+        return result
+
+    def run_backward(self, state: ThreadState, site: CallSite, engine: Callable[[], Any]) -> Any:
+        """For an outermost pass that creates no graph."""
+        place = self._ledger.backward_place = Place(site, self._ledger.next_serial(), next_node_number())
+        try:
+            result = engine()
+        except RuntimeError as error:
+            if (explained := self._explained(state, BACKWARD, place, (), {}, error)) is None:
+                raise
+            raise explained from None
+        place.end_node = next_node_number()
         return result
 
     def expect(self, state: ThreadState, node: Any, op: Op, site: CallSite) -> None:
@@ -80,3 +91,11 @@ class Watch:
             return False
         storage = self._ledger.find(target) if len(self._ledger.saves) else None
         return storage is None or not storage.saves
+
+    def _explained(
+        self, state: ThreadState, op: Op, place: Place, args: Args, kwargs: Kwargs, error: RuntimeError
+    ) -> Exception | None:
+        with without_function_modes():
+            operation = Operation(op, place.call_site, args, kwargs, place.serial, in_backward=op is BACKWARD)
+        operation.place = place
+        return self._recorder.explained(state, operation, error)

@@ -37,6 +37,30 @@ def test_repeats_run_unseen_but_count_in_the_layer_figures():
     assert min(whole.own_forward_ms, *(part.forward_ms for part in parts)) > 0
 
 
+def test_the_watch_lets_repeats_run_unseen_until_there_is_a_graph():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), probe := Probe())
+    with track(model, steps=0):
+        for step in range(6):
+            torch.ones(4, requires_grad=step == 4).exp()
+            with torch.no_grad():
+                model(torch.ones(2, 4))
+    assert probe.seen == [True, True, False, False, True, True]
+
+
+def test_the_watch_sees_a_repeat_write_to_what_an_older_graph_has_saved():
+    def program(act):
+        hidden = torch.ones(4, requires_grad=True).exp()  # saves
+        torch.ones(4, requires_grad=True).sum().backward()
+        for step in range(6):
+            with torch.no_grad():
+                act(hidden.detach() if step == 5 else torch.ones(4))  # writes
+        hidden.sum().backward()
+
+    with pytest.raises(InplaceError) as caught, track(steps=0):
+        program(nn.ReLU(inplace=True))
+    assert_located(caught.value.conflicts, program)
+
+
 def mask_first_row(x):
     x[torch.tensor([0])].zero_()  # writes
     return x
