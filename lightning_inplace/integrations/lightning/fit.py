@@ -3,6 +3,7 @@
 import gc
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -64,6 +65,7 @@ class GuardedFit:
         self._is_closed = False
         self._has_met_compiled = False
         self._unwrap: Callable[[], None] | None = None
+        self.run.recorders.repairer.data_set.loaders = [trainer.train_dataloader]
         self.run.open()
         if name := internals.missing_name(trainer):
             self.run.findings.add_notes([note := f"this Lightning has no {name}, so no step can run again"])
@@ -121,7 +123,7 @@ class GuardedFit:
                         step.before = self._bookmarks.make(step.batch)
             except Exception:
                 run.records.gaps.internal_error("keep the state for a retry")
-        result = run.step(function, step.batch) if step.outside is None else self._first_attempt(step)
+        result = self._first_attempt(step)
         value = result.value
         if result.error is not None or step.is_retried:
             value = self._recover(step, result)
@@ -147,21 +149,21 @@ class GuardedFit:
         step.outside = OutsideState(trainer, step.before, run.records.ledger)
 
     def _first_attempt(self, step: Step) -> StepResult:
-        """For a step that a retry may repair."""
-        assert step.outside is not None
-        assert isinstance(step.before, Snapshot)
+        """All steps begin on one line, since what is learnt of a write holds only for the stack that led to it."""
+        outside = step.outside
+        snapshots = [step.before] if isinstance(step.before, Snapshot) else []
         try:
-            self._step = step
-            with hooks_sent_to(step.outside.run_hook_once, self._trainer):
-                result = self.run.step(step.function, step.batch, observers=[step.before])
+            self._step = None if outside is None else step
+            with nullcontext() if outside is None else hooks_sent_to(outside.run_hook_once, self._trainer):
+                result = self.run.step(step.function, step.batch, observers=snapshots)
         except AnotherRankFailed:
             step.is_retried = True
             result = StepResult(met_compiled=self.run.recorders.met_compiled)
         finally:
             self._step = None
         self._has_met_compiled |= result.met_compiled
-        if not result.is_diagnosed:
-            step.before.stop_copying()
+        if snapshots and not result.is_diagnosed:
+            snapshots[0].stop_copying()
         return result
 
     def _recover(self, step: Step, failed: StepResult) -> Any:

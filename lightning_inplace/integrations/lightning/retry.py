@@ -25,6 +25,9 @@ from lightning_inplace.repair.rules import Rule
 from lightning_inplace.report import Action
 from lightning_inplace.run.findings import Failure
 from lightning_inplace.run.run import Phase, Run, StepResult
+from lightning_inplace.tracking.observer import Observer
+from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.records import Fault
 
 _CANNOT_RUN_EAGERLY = "to run compiled code eagerly takes torch 2.6 or later"
 _DID_NOT_FAIL = "the step did not fail when it ran again"
@@ -69,6 +72,18 @@ class Recovery:
     value: Any = None
     error: BaseException | None = None
     notes: tuple[str, ...] = ()
+
+
+class _Forewarning(Observer):
+    """A retry comes to each line by another stack, so it must be told which lines wrote with no sign of that."""
+
+    def __init__(self, faults: list[Fault]) -> None:
+        sites = (write.place.call_site for fault in faults for write in fault.writes)
+        self._keys = {site.key for site in sites if site.has_written_unannounced}
+
+    def starting(self, operation: Operation) -> None:
+        site = operation.place.call_site
+        site.has_written_unannounced |= site.key in self._keys
 
 
 class Retry:
@@ -193,7 +208,8 @@ class Retry:
 
     def _attempt(self) -> StepResult:
         step = self._step
-        observers = [snapshot for snapshot in (step.before, self._after) if isinstance(snapshot, Snapshot)]
+        observers: list[Observer] = [each for each in (step.before, self._after) if isinstance(each, Snapshot)]
+        observers += [_Forewarning(self._diagnosis[1].faults)] if self._diagnosis else []
         try:
             result = self._run.step(step.function, step.batch, is_retry=True, observers=observers)
         except NeedsOtherRanks:
