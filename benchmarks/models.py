@@ -1,4 +1,4 @@
-"""The four models. Each can have one `+=` at fault, so that the cost of a patch can be measured."""
+"""The four models. Each can have one `+=` at fault, so that the cost of a repair can be measured."""
 
 import torch
 from torch import nn

@@ -3,9 +3,12 @@
 import gc
 import multiprocessing
 import random
+import shutil
+import tempfile
 import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import pairwise
 from math import inf
 from statistics import median, quantiles
 from unittest import mock
@@ -18,12 +21,13 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_inplace import InplaceGuard, track
 
-WARM_UP = 4  # turns
+WARM_UP = 2  # turns
+FIRST_STEPS = 10
 
 
 @contextmanager
-def anomalies(check_nan):
-    with torch.autograd.set_detect_anomaly(True, check_nan):
+def anomalies():
+    with torch.autograd.set_detect_anomaly(True):
         yield
 
 
@@ -68,8 +72,8 @@ def guard(faulty=False, **options):
 
 
 def measured_in_every_step(*arguments):
-    """As in the first ten steps. Later ones have their peak measured only if they are larger."""
-    with mock.patch.multiple("lightning_inplace.profiling.peak", DEFAULT_STEPS=inf, _MOST_EARLY_BATCHES=inf):
+    """As in the first two steps. Later ones have their peak measured only if they hold more."""
+    with mock.patch.multiple("lightning_inplace.profiling.peak", _EARLY_STEPS=inf, _MOST_EARLY_BATCHES=inf):
         guard(steps=None)(*arguments)
 
 
@@ -101,15 +105,12 @@ UNDER_A_TRAINER = {
     "an empty callback": partial(trainer, callback=L.Callback),
     "after the tracked steps": guard(steps=1),
     "after them, `fix=True`": guard(steps=1, fix=True),
-    "after them, a patch in force": guard(steps=1, fix=True, faulty=True),
-    "after them, `watch=True`": guard(steps=1, watch=True),
+    "after them, a repair in every step": guard(steps=1, fix=True, faulty=True),
     "an empty function mode and empty saved-tensor hooks": partial(trainer, context=empty_mode_and_hooks),
     "tracked, `profile=False, check_silent=False`": guard(steps=None, profile=False, check_silent=False),
     "tracked, everything on": guard(steps=None),
-    "tracked, everything on, `fix=True`": guard(steps=None, fix=True),
     "tracked, everything on, in a step whose peak is measured": measured_in_every_step,
-    "`detect_anomaly`": partial(trainer, context=partial(anomalies, True)),
-    "`detect_anomaly`, no NaN check": partial(trainer, context=partial(anomalies, False)),
+    "`detect_anomaly`": partial(trainer, context=anomalies),
     "`allow_mutation_on_saved_tensors`": partial(trainer, context=mutation_allowed),
     "`torch.profiler`": partial(trainer, context=profiled),
 }
@@ -117,6 +118,7 @@ IN_A_PLAIN_LOOP = {
     "no tracking": plain_loop,
     "an empty function mode": partial(plain_loop, context=EmptyMode),
     "the watch": partial(plain_loop, around=partial(track, steps=1)),
+    "`fix=True, watch=False`": partial(plain_loop, around=partial(track, steps=1, fix=True, watch=False)),
     "tracked, everything on": partial(plain_loop, around=track),
 }
 UNDER_NO_GRAD = {
@@ -146,27 +148,33 @@ class Runner:
         return self._pipe.recv() / self._steps
 
     def finish(self):
-        self._pipe.send(None)
+        """Lightning would put off a SIGTERM until the next step, which never comes."""
+        self._process.kill()
         self._process.join()
 
     def _between_steps(self):
         if self._count % self._steps == 0:
-            self._childs_end.send(self._began and time.perf_counter() - self._began)
+            self._childs_end.send(self._began and time.process_time() - self._began)
             self._childs_end.recv()
-            self._began = time.perf_counter()
+            self._began = time.process_time()
         self._count += 1
 
 
 def time_column(model, rounds, variants):
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch, in whichever turn it fell
+    folder = tempfile.tempdir = tempfile.mkdtemp()  # a runner that is killed cannot tidy up
     runners = {name: Runner(model, WARM_UP + rounds, train) for name, train in variants.items()}
     order, seconds = random.Random(0), {name: [] for name in variants}
-    for _ in range(WARM_UP + rounds):
-        for name in order.sample(list(variants), len(variants)):
-            seconds[name].append(runners[name].take_turn())
-    for runner in runners.values():
-        runner.finish()
+    try:
+        for _ in range(WARM_UP + rounds):
+            for name in order.sample(list(variants), len(variants)):
+                seconds[name].append(runners[name].take_turn())
+    finally:
+        for runner in runners.values():
+            runner.finish()
+        tempfile.tempdir = None
+        shutil.rmtree(folder)
     untracked, *others = (times[WARM_UP:] for times in seconds.values())
     cells = [f"{1000 * median(untracked):.2f} ms"]
     for times in others:
@@ -180,6 +188,19 @@ def time_tables(rounds, models=MODELS, tables=TABLES):
         title = f"Step time over untracked, {name}: median and quartiles of {rounds} interleaved rounds"
         columns = [time_column(model, rounds, variants) for model in models]
         print_table(title, ["", *models], zip(variants, *columns, strict=True))
+
+
+def first_steps_table(fits):
+    def median_step(model, callback):
+        net, inputs = build(model)
+        stamps = fit(Task(net), inputs, FIRST_STEPS, callback, time.process_time)
+        return median(end - start for start, end in pairwise(stamps))
+
+    def cell(model):
+        return f"{median(median_step(model, InplaceGuard()) / median_step(model, None) for _ in range(fits)):.2f}"
+
+    title = f"The median of the first {FIRST_STEPS} steps over unguarded: median of {fits} pairs of fits"
+    print_table(title, ["", *MODELS], [["`InplaceGuard()`", *map(cell, MODELS)]])
 
 
 def memory_table():

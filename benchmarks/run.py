@@ -23,6 +23,7 @@ if arguments.only == "time":
     for option, value in {TRIM_THRESHOLD: 2**31 - 1, MMAP_MAX: 0, ARENA_MAX: 1}.items():
         mallopt(option, value)
     overhead.time_tables(arguments.rounds)
+    overhead.first_steps_table(max(arguments.rounds // 4, 1))
 elif arguments.only == "memory":
     mallopt(MMAP_THRESHOLD, 16384)  # each freed tensor is handed back at once, so the process's size follows them
     scaling.long_run_table()  # first, or memory handed back from the others would hide growth

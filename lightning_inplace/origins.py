@@ -30,6 +30,7 @@ _LANDMARKS = {
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _COMMAND = os.path.join(sysconfig.get_path("scripts"), "lightning-inplace")
+_OPTIMIZERS = os.path.join("torch", "optim", "")
 _GENERATED = ("<frozen ", "<eval_with_key>")
 
 
@@ -75,6 +76,10 @@ def is_plumbing(file: str) -> bool:
 
 def is_ours(code: CodeType) -> bool:
     return code.co_filename.startswith(_OURS) or code.co_name == STAND_IN_NAME
+
+
+def is_optimizer(file: str) -> bool:
+    return _OPTIMIZERS in file
 
 
 def is_users(file: str) -> bool:

@@ -86,6 +86,8 @@ def advice_for(kind: Kind, fault: Fault, write: Write | None, edit: str) -> str:
                 "broadcast_buffers=False to DistributedDataParallel, convert to SyncBatchNorm, or join the inputs "
                 "into one call.\ninplace=False on ReLUs would not help."
             )
+    if fault.obstacle and not edit:
+        return "the note below says what to change."
     return "\n".join([edit, *_remarks(kind, fault, write, save, edit)])
 
 

@@ -1,21 +1,21 @@
 """Keeps a repaired write from changing the user's data for good. PyTorch's error used to stop that.
 
-A write to a tensor that is no activation outlives the step if the tensor does. What happens to it follows four rules:
+A write to a tensor that is no activation outlives the step if the tensor does. `lifetimes` says what the tensor is:
 
-1. If the step made the tensor, or the line names it as lasting state, the write stays.
-2. If the tensor is the batch, it gets its old values back when the loop comes round.
-3. So does a slice or an element of something larger, if the step computes with what it wrote.
-4. Anything else may be data or state. If a later step repairs a write to the same memory, that repair is refused.
+1. If it is new or lasting state, the write stays.
+2. If it is the batch or a slice of the data, it gets its old values back when the loop comes round.
+3. Anything else may be data or state. If a later step repairs a write to the same memory, that repair is refused.
 """
 
 import sys
-from dataclasses import dataclass
-from enum import Enum, auto
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_inplace._torch.state import without_function_modes
@@ -28,16 +28,10 @@ from lightning_inplace._torch.tensors import (
     view_on,
     viewed_bytes,
 )
-from lightning_inplace.repair.batch import BatchContents
-from lightning_inplace.source.iterations import (
-    Iteration,
-    is_read_afterwards,
-    is_spelt_as_state,
-    iteration_of,
-    stores_values,
-)
+from lightning_inplace.repair.lifetimes import Lifetime, Step, collates, is_borrowed
+from lightning_inplace.source.iterations import Iteration, iteration_of
 from lightning_inplace.tracking.checksums import bits_of
-from lightning_inplace.tracking.records import Fault, Owner, Storage, Write
+from lightning_inplace.tracking.records import Fault, Level, Storage, Write
 from lightning_inplace.tracking.state import Records
 from lightning_inplace.tracking.undo_log import OldValues
 
@@ -48,12 +42,9 @@ _DATA_OR_STATE = (
 )
 # By torch's storage. It belongs to the process, since a loop may make a new tracker for each step.
 _undecided = WeakIdKeyDictionary()
-
-
-class _Verdict(Enum):
-    KEEP = auto()
-    PUT_BACK = auto()
-    UNDECIDED = auto()
+# Each `from_numpy` makes a new storage, so an array is known by its address and by the values that a write has left.
+_undecided_arrays: set[tuple[int, int]] = set()
+_MOST_ARRAYS = 4096
 
 
 @dataclass
@@ -67,6 +58,7 @@ class _Due:
     writes: list[OldValues]
     left: list[Tensor]
     iteration: Iteration | None
+    moved: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # variables, each with where it belongs
 
 
 class DataSet:
@@ -76,10 +68,14 @@ class DataSet:
         self._records = records
         self._ledger = records.ledger
         self._due: list[_Due] = []
+        self._arrays_due: list[tuple[Storage, list[OldValues], Step]] = []
         self._only_gets_new_tensors: dict[object, bool] = {}  # for each line, where it was seen who made them
         self._last_backward = 0
         self.is_in_step = False  # the front end has said what the batch is, and will say when its step ends
         self.batch: object = None
+        self.loaders: Sequence[object] = ()  # those that the front end takes its batches from
+        self._batch_lines: set[object] = set()
+        self._latest_slices: dict[object, tuple[object, Tensor]] = {}  # for each line, where it wrote and over what
 
     @property
     def awaits_next_iteration(self) -> bool:
@@ -101,19 +97,26 @@ class DataSet:
             if fault.save is not None and fault.writes and not fault.writes[0].to_activation:
                 by_storage.setdefault(fault.save.storage, []).append(fault)
         protected: dict[Fault, int] = {}
-        for storage, same in by_storage.items():
+        # The newest first, since only the present batch is known for one. The same line shows what the others were.
+        for storage, same in sorted(by_storage.items(), key=lambda item: -item[1][0].writes[0].serial):
             writes = list({write: None for fault in same for write in fault.writes})
             if nbytes := self._protect(storage, writes, same[0]):
                 protected |= {fault: nbytes if fault is same[0] else 0 for fault in same}
         self._last_backward = self._ledger.serial
+        self._batch_lines.clear()
         return protected
 
     def put_back_if_due(self) -> None:
-        frame = sys._getframe()
-        if any(due.iteration is not None and due.iteration.is_over(frame) for due in self._due):
+        if any(due.iteration is not None and due.iteration.is_over() for due in self._due):
             self.put_back()
 
+    def put_back_arrays(self) -> None:
+        """Apart from `protect`, since the edit is worked out from the loop's variables in between."""
+        while self._arrays_due:
+            self._put_back_early(*self._arrays_due.pop())
+
     def put_back(self) -> None:
+        self.put_back_arrays()
         while self._due:
             due = self._due.pop()
             with without_function_modes(), torch.no_grad():
@@ -122,38 +125,71 @@ class DataSet:
                         _undo(entry, due.untyped)
                 else:
                     _undecided[due.untyped] = None
+                for variable, home in due.moved:
+                    if has_history(variable):
+                        cut_history(variable)
+                    variable.data = home
 
     def _protect(self, storage: Storage, writes: list[Write], fault: Fault) -> int:
         line, untyped = writes[0].place.line_key, storage()
         if untyped is None or (not storage.born and self._only_gets_new_tensors.get(line)):
             return 0
         iteration = None if self.is_in_step else iteration_of(writes[0].place, sys._getframe())
-        is_new = self._is_new(storage, iteration)
+        step = Step(self._ledger, self._records.names, iteration, self.batch)
+        lifetimes = {step.lifetime_of(storage, write) for write in writes}
+        is_new = lifetimes == {Lifetime.NEW}
         if is_new or self._records.level.sees_every_operation:
             self._only_gets_new_tensors[line] = is_new and self._only_gets_new_tensors.get(line, True)
-        if is_new:
+        if is_new or lifetimes == {Lifetime.STATE}:
             return 0
+        is_batch = lifetimes == {Lifetime.BATCH} or line in self._batch_lines
+        self._batch_lines.update([line] if is_batch else [])
+        is_on_an_array = is_borrowed(storage) and not untyped.is_shared()  # a worker's batch is in shared memory
+        is_copy = collates(iteration.sources() if iteration else self.loaders) and not is_on_an_array
+        is_data = (is_batch and not is_copy) or lifetimes == {Lifetime.SLICE}
+        has_next_iteration = self.is_in_step or (iteration is not None and iteration.loop is not None)
         entries = self._entries_since(storage, writes)
-        is_batch = self._is_batch(storage, entries, iteration)
-        verdicts = {self._verdict(storage, write, is_batch, entries, iteration) for write in writes}
-        if verdicts == {_Verdict.KEEP}:
-            return 0
-        has_next_iteration = self.is_in_step or (iteration is not None and iteration.training_loop is not None)
-        if verdicts != {_Verdict.PUT_BACK} or not has_next_iteration or untyped in _undecided:
-            if _undecided.setdefault(untyped, writes[0]) is not writes[0]:
+        if not (is_data and entries and has_next_iteration) or untyped in _undecided:
+            is_again = _undecided.setdefault(untyped, writes[0]) is not writes[0]
+            if is_again or (is_on_an_array and entries and _has_met_array(entries[0], untyped)):
                 fault.obstacle = _DATA_OR_STATE
             return 0
-        may_be_refilled = not is_batch or (entries[0].borrowed is not None and not self.is_in_step)
-        left = [_target_of(entry, untyped).clone() for entry in entries if may_be_refilled]
-        self._due.append(_Due(untyped, entries, left, iteration))
+        if not is_batch and entries[0].geometry and self._stays_in_one_place(line, entries[0], untyped, iteration):
+            fault.obstacle = _DATA_OR_STATE
+            return 0
+        is_numpys = is_on_an_array and iteration is not None
+        if is_numpys and not storage.saves:
+            self._arrays_due.append((storage, entries, step))
+        else:
+            self._records.need(Level.RECORDED if is_numpys else Level.OFF)
+            left = [_target_of(entry, untyped).clone() for entry in entries if is_numpys or not is_batch]
+            self._due.append(_Due(untyped, entries, left, iteration))
         return sum(viewed_bytes(entry.values.tensor) for entry in entries)
 
-    def _is_new(self, storage: Storage, iteration: Iteration | None) -> bool:
-        """`torch.as_tensor` makes a new storage, but on the memory of an old array."""
-        if any(entry.borrowed is not None for entry in self._records.undo_log.on(storage)) and not storage.exposure:
+    def _stays_in_one_place(self, line: object, entry: OldValues, untyped: Any, iteration: Iteration | None) -> bool:
+        """A loop moves through its data, or fills its array anew. The same values in the same place may be state."""
+        place = untyped.data_ptr(), entry.geometry
+        earlier, self._latest_slices[line] = self._latest_slices.get(line), (place, entry.values.read())
+        if earlier is None or earlier[0] != place or (iteration is not None and iteration.closure is not None):
             return False
-        is_from_set_up = iteration is not None and storage.maker is not None and not iteration.includes(storage.maker)
-        return storage.born > self._ledger.batch_start and not is_from_set_up
+        return torch.equal(earlier[1], entry.values.read())
+
+    def _put_back_early(self, storage: Storage, entries: list[OldValues], step: Step) -> None:
+        """NumPy may shuffle or refill its array before any torch call shows that the loop has come round.
+
+        So the array gets its values back now, and until then the loop's variables have a copy of what was written.
+        """
+        assert step.iteration is not None
+        held = tensors_in([*step.iteration.variables(), *(entry.target() for entry in entries)], depth=5)
+        variables = {id(each): each for each in held if step.holds(each, storage)}.values()
+        with torch.no_grad():
+            written = [each.data.clone() for each in variables]
+            for entry in reversed(entries):
+                _undo(entry, storage())
+            moved = [(each, each.data) for each in variables]
+            for variable, values in zip(variables, written, strict=True):
+                variable.data = values
+        self._due.append(_Due(storage(), [], [], step.iteration, moved))
 
     def _entries_since(self, storage: Storage, writes: list[Write]) -> list[OldValues]:
         """From the first that these lines wrote in this step. Empty if one of the writes cannot be undone."""
@@ -164,41 +200,15 @@ class DataSet:
         recent = [entry for entry in log if entry.place.serial >= start]
         return recent[next(index for index, entry in enumerate(recent) if entry.place.line_key in lines) :]
 
-    def _verdict(
-        self, storage: Storage, write: Write, is_batch: bool, entries: list[OldValues], iteration: Iteration | None
-    ) -> _Verdict:
-        place = write.place
-        is_carried = iteration is not None and iteration.carries_state(write.to_part)
-        is_whole_buffer = storage.owner is Owner.BUFFER and not write.to_part
-        if not is_batch and (is_carried or is_whole_buffer or is_spelt_as_state(place)):
-            return _Verdict.KEEP
-        if not entries or stores_values(place):
-            return _Verdict.UNDECIDED
-        if is_batch:
-            return _Verdict.PUT_BACK
-        is_element = iteration is not None and self._holds(iteration.elements(), storage)
-        is_part = write.to_part or is_element or entries[0].borrowed is not None
-        attributes = [list(vars(module).values()) for module in self._records.names.modules().values()]
-        is_data = is_part and is_read_afterwards(place) and not self._holds(attributes, storage)
-        return _Verdict.PUT_BACK if is_data else _Verdict.UNDECIDED
 
-    def _is_batch(self, storage: Storage, entries: list[OldValues], iteration: Iteration | None) -> bool:
-        items = [self.batch] if iteration is None else iteration.items()
-        # A loop over agents or models has items too, but only data is moved to a device as a whole.
-        batch = BatchContents.of([each for each in items if self.is_in_step or _may_be_batch(each)])
-        if self._holds(batch.tensors, storage):
-            return True
-        untyped = storage()
-        is_borrowed = untyped is not None and any(entry.borrowed is not None for entry in entries)
-        return is_borrowed and any(untyped.data_ptr() in addresses for addresses in batch.array_addresses())  # type: ignore[union-attr]
+def _has_met_array(entry: OldValues, untyped: Any) -> bool:
+    def mark(values: Tensor) -> tuple[int, int]:
+        return untyped.data_ptr(), zlib.crc32(bits_of(values.contiguous()).numpy().tobytes())
 
-    def _holds(self, value: object, storage: Storage) -> bool:
-        return any(self._ledger.find(tensor) is storage for tensor in tensors_in(value, depth=5))
-
-
-def _may_be_batch(item: object) -> bool:
-    is_plain = isinstance(item, (tuple, list, dict)) or hasattr(type(item), "__array__") or bool(tensors_in(item))
-    return is_plain or (hasattr(type(item), "to") and not isinstance(item, Module))
+    is_known = mark(entry.values.read()) in _undecided_arrays
+    if len(_undecided_arrays) < _MOST_ARRAYS:
+        _undecided_arrays.add(mark(_target_of(entry, untyped)[entry.index]))
+    return is_known
 
 
 def _target_of(entry: OldValues, untyped: object) -> Tensor:

@@ -170,7 +170,6 @@ class Findings:
         except Exception as error:
             gaps.internal_error("check that a repair is safe")
             raise InplaceError("lightning-inplace could not check that its repair of this step is safe") from error
-        repairer.update_following()
         if refused := [repair.fault for repair in repairer.repairs if repair.fault.obstacle and repair.fault.save]:
             raise self.explain(refused, _message_for(refused[0]), None)
         silent, self._records.silent_faults = self._records.silent_faults, []
@@ -178,6 +177,8 @@ class Findings:
         with gaps.guarding("diagnose a fault"):
             repaired = self._patch(self._take_repairs(), on_data)
             self._add([*raised, *self._conflicts_of(self._unreported(silent)), *repaired])
+        repairer.data_set.put_back_arrays()
+        repairer.update_following()
 
     def settle_late_repairs(self) -> None:
         """No tracked step has met them again."""

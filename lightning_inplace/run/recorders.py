@@ -116,6 +116,7 @@ class Recorders:
             return
         if self.records.level not in (Level.TRAPPED, Level.WATCHED, Level.RECORDED) or not self.records.replaced_for:
             self.records.observers.replace([self.records.journal])
+        self.records.journal.drop_old_sites(self.records.sites.generation)
         self._intercept(frame, root, self._late_level).quiet_calls = QuietCalls(self.records.ledger)
 
     def pause(self) -> None:

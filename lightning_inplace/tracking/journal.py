@@ -31,6 +31,7 @@ class Journal(Observer):
         self._serials = self._first_nodes = self._end_nodes = array("q")
         self._count = 0
         self._count_at_overflow = 0
+        self._generation = 0
         self.freeing_passes: deque[FreeingPass] = deque(maxlen=_MOST_PASSES)
 
     @property
@@ -70,8 +71,11 @@ class Journal(Observer):
         if not backward.keeps_graph:
             self.freeing_passes.append(FreeingPass(place, max(map(node_number, root_nodes(backward)), default=-1)))
 
-    def drop_old_sites(self) -> None:
+    def drop_old_sites(self, generation: int) -> None:
         """For a program that keeps meeting new call sites, which the ring would otherwise hold by the thousand."""
+        if generation == self._generation:
+            return
+        self._generation = generation
         for count in range(max(self._count - MOST_OPERATIONS, 0), self._count_at_overflow):
             self._sites[count % MOST_OPERATIONS] = None
         self._count_at_overflow = self._count

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import inf
 from types import CodeType, FrameType
 from typing import Any
 
 from lightning_inplace._torch.replacements import MODULE_CALL, is_compiled_entry
-from lightning_inplace.origins import STAND_IN_NAME, is_plumbing
+from lightning_inplace.origins import STAND_IN_NAME, is_optimizer, is_plumbing
 from lightning_inplace.tracking.positions import position
 from lightning_inplace.tracking.transparency import StandIn, call_directly, stand_in_for
 
@@ -19,7 +19,6 @@ Instruction = tuple[CodeType, int]
 LOOP_SCOPE, BACKWARD_SCOPE = "<loop>", "<backward>"
 
 _MOST_FRAMES_HELD = 100_000
-_OPTIMIZERS = os.path.join("torch", "optim", "")
 _SHARDING = f"{os.sep}fsdp{os.sep}"
 
 
@@ -74,9 +73,10 @@ class CallSite:
         self.stand_in = stand_in
 
     @classmethod
+    @lru_cache(maxsize=256)
     def unknown(cls, op: str) -> "CallSite":
         """For an operation of which only the node has been seen."""
-        site = cls(Call(None, ModuleInfo(""), (), LOOP_SCOPE, []), [(cls.unknown.__code__, 0)], op)
+        site = cls(Call(None, ModuleInfo(""), (), LOOP_SCOPE, []), [(cls.__init__.__code__, 0)], op)
         site.is_known = False
         return site
 
@@ -116,7 +116,7 @@ class CallSite:
         for code, _ in self.stack():
             if code.co_name.endswith("closure"):
                 break
-            if _OPTIMIZERS in code.co_filename:
+            if is_optimizer(code.co_filename):
                 return True
         return False
 

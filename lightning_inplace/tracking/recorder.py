@@ -313,6 +313,8 @@ class Recorder:
                 continue
             write = written[storage] = self._ledger.add_write(operation, tensor, storage, counted)
             write.to_activation = before.had_history
+            write.has_operand = len(operation.tensors) > 1
+            write.is_under_grad = is_grad_enabled()
             write.to_part = not before.had_history and viewed_bytes(tensor) < storage_bytes(tensor)
             write.level = _least_level(operation, write, tensor, is_predicted)
             operation.place.call_site.has_written_unannounced |= not (predicted or operation.op.may_write)

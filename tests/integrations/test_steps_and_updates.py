@@ -108,11 +108,11 @@ def test_a_patch_holds_after_the_tracked_steps(loop, watch):
     assert tracker.report.status == "repaired"
 
 
-def test_a_loop_with_no_optimizer_is_tracked_throughout():
+def test_a_loop_with_no_optimizer_is_watched_after_its_steps_by_hand():
     with pytest.raises(InplaceError) as caught, track(steps=2) as tracker:
         no_optimizer({4})
     assert [conflict.kind for conflict in caught.value.conflicts] == ["underscore_method"]
-    assert tracker.report.tracked_batches == 5
+    assert tracker.report.tracked_batches == 2
 
 
 def test_a_policy_that_is_called_twice_in_an_update_is_no_kept_graph():

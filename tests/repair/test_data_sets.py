@@ -172,6 +172,71 @@ def a_closure_that_runs_several_times(model, optimizer, fixed):
     return data.clone()
 
 
+def a_numpy_array_that_is_shuffled(model, optimizer, fixed):
+    data, means = rows().numpy().copy(), []
+    for epoch in range(3):
+        numpy.random.default_rng(epoch).shuffle(data)
+        for start in range(0, 12, 4):
+            x = torch.from_numpy(data[start : start + 4])
+            prediction = model(x)
+            x = x.clone() if fixed else x
+            x += 1
+            update((prediction - x).square().mean(), optimizer)
+            means.append(x.mean())
+    return torch.tensor(data), means
+
+
+def a_step_that_hands_its_batch_to_the_next(model, optimizer, fixed):
+    def first_step(x):
+        prediction = model(x)
+        x = x.clone() if fixed else x
+        x += 1
+        update((prediction - x).square().mean(), optimizer)
+        return x
+
+    data = [x.clone() for x in rows().split(4)]
+    for _ in range(3):
+        for x in data:
+            update(model(first_step(x)).square().mean(), optimizer)
+    return [x.clone() for x in data]
+
+
+def several_writes_and_updates_for_each_batch(model, optimizer, fixed):
+    data = [x.clone() for x in rows().split(4)]
+    for _ in range(3):
+        for x in data:
+            for _ in range(2):
+                prediction = model(x)
+                x = x.clone() if fixed else x
+                x += 1
+                update((prediction - x).square().mean(), optimizer)
+    return [x.clone() for x in data]
+
+
+def one_backward_for_two_batches(model, optimizer, fixed):
+    data, loss = [x.clone() for x in rows().split(3)], 0
+    for _ in range(3):
+        for index, x in enumerate(data):
+            loss = loss + loss_of(model, x, fixed)
+            if index % 2:
+                update(loss, optimizer)
+                loss = 0
+    return [x.clone() for x in data]
+
+
+def state_that_a_helper_stores_results_in(model, optimizer, fixed):
+    def enqueue(queue, features, row):
+        queue[row] = features.detach().mean(0)
+
+    queue = torch.ones(3, 4)
+    for step in range(6):
+        features = model(torch.eye(4))
+        loss = (features @ (queue.clone() if fixed else queue).t()).square().mean()
+        enqueue(queue, features, step % 3)
+        update(loss, optimizer)
+    return queue
+
+
 def a_loader_that_copies(model, optimizer, fixed):
     data = rows()
     for _ in range(3):
@@ -184,7 +249,7 @@ def a_buffer_that_numpy_refills(model, optimizer, fixed):
     observation = numpy.zeros((4, 4), dtype="float32")
     for step in range(6):
         update(loss_of(model, torch.from_numpy(observation), fixed), optimizer)
-        observation[:] = step * 0.25
+        observation[:] = (step + 1) * 0.25
     return torch.tensor(observation)
 
 
@@ -251,6 +316,11 @@ def train(loop, **options):
         an_activation_written_into_the_batch,
         two_updates_on_one_batch,
         a_closure_that_runs_several_times,
+        a_numpy_array_that_is_shuffled,
+        a_step_that_hands_its_batch_to_the_next,
+        several_writes_and_updates_for_each_batch,
+        one_backward_for_two_batches,
+        state_that_a_helper_stores_results_in,
         a_loader_that_copies,
         a_buffer_that_numpy_refills,
         state_in_a_variable,
@@ -283,6 +353,36 @@ def a_running_average_of_each_sample(model, optimizer, fixed):
         update((prediction - average).square().mean(), optimizer)
 
 
+def a_row_of_statistics(model, optimizer, fixed):
+    statistics = torch.ones(2, 4)
+    for _ in range(6):
+        scale = statistics[1]
+        prediction = model.bias / scale
+        with torch.no_grad():
+            scale += prediction.abs()
+        update((prediction * scale).sum(), optimizer)
+
+
+def one_numpy_array(model, optimizer, fixed):
+    array = rows().numpy().copy()
+    for _ in range(6):
+        update(loss_of(model, torch.from_numpy(array), fixed), optimizer)
+
+
+class Agent:
+    def loss(self, model, x):
+        self.inputs = x
+        prediction = model(self.inputs)
+        self.inputs += 1
+        return prediction.sum()
+
+
+def an_attribute_that_points_at_the_data(model, optimizer, fixed):
+    agent, data = Agent(), rows()
+    for step in range(6):
+        update(agent.loss(model, data[step % 3 * 4 :][:4]), optimizer)
+
+
 def a_count_of_each_sample(model, optimizer, fixed):
     counts = torch.ones(3, 4)
     for step in range(6):
@@ -295,7 +395,15 @@ def a_count_of_each_sample(model, optimizer, fixed):
 @in_each_window
 @pytest.mark.parametrize(
     "loop",
-    [a_table_on_the_module, the_same_tensor_in_every_step, a_running_average_of_each_sample, a_count_of_each_sample],
+    [
+        a_table_on_the_module,
+        the_same_tensor_in_every_step,
+        a_running_average_of_each_sample,
+        a_row_of_statistics,
+        one_numpy_array,
+        an_attribute_that_points_at_the_data,
+        a_count_of_each_sample,
+    ],
 )
 def test_what_may_be_data_or_state_is_refused_before_a_second_update(loop, options):
     updates = []
@@ -313,7 +421,8 @@ def test_a_new_tracker_for_each_step_protects_the_data_too():
     assert torch.equal(data, rows())
 
 
-def test_a_new_batch_that_the_loop_keeps_has_the_written_values():
+@in_each_window
+def test_a_new_batch_that_the_loop_keeps_has_the_written_values(options):
     def loop(model, optimizer, fixed):
         kept = []
         for (x,) in DataLoader(TensorDataset(rows()), batch_size=2):
@@ -324,7 +433,7 @@ def test_a_new_batch_that_the_loop_keeps_has_the_written_values():
             kept.append(x)
         return kept
 
-    torch.testing.assert_close(train(loop, steps=2), train(loop), rtol=0, atol=0)
+    torch.testing.assert_close(train(loop, **options), train(loop), rtol=0, atol=0)
 
 
 def rescaling(self, batch):

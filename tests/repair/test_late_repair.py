@@ -227,7 +227,7 @@ def hidden_write_before_a_seen_one(model, x, fixed):
     "step", [write_to_a_weight, rescaled_embedding, read_without_a_save, input_read_after_a_refused_write]
 )
 def test_what_cannot_be_exact_still_fails(step, watch):
-    with pytest.raises(RuntimeError, match="in-?place"):
+    with pytest.raises(RuntimeError, match=r"in-?place"):
         train(step, watch=watch)
 
 

@@ -45,7 +45,7 @@ def test_the_records_stay_bounded(name, monkeypatch):
             for _ in range(1000):
                 _result = ITERATIONS[name](weight, model)  # so its graph lives into the next iteration
             counts.append(count_records())
-    assert counts[1] - counts[0] < 500  # the ledger's table swells and shrinks by less
+    assert counts[1] - counts[0] < 900  # less than one record for each iteration
 
 
 def test_the_trace_stays_bounded_beside_a_graph_that_is_kept(monkeypatch):

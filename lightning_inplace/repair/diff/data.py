@@ -18,7 +18,8 @@ from lightning_inplace.origins import is_ours, is_users
 from lightning_inplace.repair.batch import BatchContents
 from lightning_inplace.repair.diff.edits import Change, Edit, edit_of
 from lightning_inplace.repair.diff.unified_diff import root_of
-from lightning_inplace.source.iterations import Loop, is_read_afterwards, is_spelt_as_state, iteration_of, stores_values
+from lightning_inplace.repair.lifetimes import Lifetime, Step
+from lightning_inplace.source.iterations import Loop, is_read_afterwards, iteration_of
 from lightning_inplace.source.other_types import other_types
 from lightning_inplace.source.ownership import HOLD_NO_ALIAS, mentions
 from lightning_inplace.source.program import Program
@@ -27,7 +28,7 @@ from lightning_inplace.source.statements import key_of
 from lightning_inplace.source.syntax import assignments_in
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.positions import position, span_of
-from lightning_inplace.tracking.records import Owner, Storage, Write
+from lightning_inplace.tracking.records import Storage, Write
 
 _PLAIN = (str, bytes, int, float, type(None))
 MAY_BE_DATA = "the tensor may be data that outlives the step, and no clone of it is sure to be right"
@@ -44,22 +45,16 @@ class DataCopy:
 
     def edits(self, batch: object) -> list[Edit]:
         """Empty if the step made the tensor, or if it is state. `batch` is None unless the front end knows it."""
-        storage, place = self._storage, self._write.place
-        if storage.owner is Owner.BATCH and batch is not None and not stores_values(place):
+        iteration = None if batch is not None else iteration_of(self._write.place, sys._getframe())
+        lifetime = Step(self._ledger, self._program.names, iteration, batch).lifetime_of(self._storage, self._write)
+        if lifetime in (Lifetime.NEW, Lifetime.STATE):
+            return []
+        if lifetime is Lifetime.BATCH and batch is not None:
             step = inspect.unwrap(inspect.getattr_static(self._program.names.module(""), "training_step"))
             return self._at_parameter(step.__code__, 1, batch)
-        iteration = None if batch is not None else iteration_of(place, sys._getframe())
-        is_older = iteration and storage.maker and not iteration.includes(storage.maker)
-        if storage.born > self._ledger.batch_start and not is_older:
-            return []
-        is_state = is_spelt_as_state(place) or (storage.owner is Owner.BUFFER and not self._write.to_part)
-        is_carried = iteration is not None and iteration.carries_state(self._write.to_part)
-        if (is_state or is_carried) and storage.owner is not Owner.BATCH:
-            return []
-        attributes = [list(vars(module).values()) for module in self._program.names.modules().values()]
-        if not (iteration and iteration.training_loop) or stores_values(place) or self._count_in(attributes):
+        if lifetime is Lifetime.UNDECIDED or iteration is None or iteration.loop is None:
             raise Unprovable(MAY_BE_DATA)
-        return self._in_loop(*iteration.training_loop)
+        return self._in_loop(iteration.frame, iteration.loop)
 
     def _in_loop(self, frame: FrameType, loop: Loop) -> list[Edit]:
         program, place = self._program, self._write.place
@@ -91,7 +86,9 @@ class DataCopy:
         if isinstance(statement, ast.Assign):
             text = ast.unparse(statement.value)
             is_taken_here = all(program.statement_of(each) is statement for each in sources)
-            if not (is_taken_here and ("next(" in text or ("[" in text and is_read_afterwards(place)))):
+            if statement is own.body[-1] or not (
+                is_taken_here and ("next(" in text or ("[" in text and is_read_afterwards(place)))
+            ):
                 raise Unprovable(MAY_BE_DATA)
             return self._copies(holders, own.body[own.body.index(statement) + 1 :])
         if sources:
