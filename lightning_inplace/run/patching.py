@@ -4,10 +4,10 @@ from typing import Any
 
 from lightning_inplace.diagnosis.kinds import is_patchable
 from lightning_inplace.diagnosis.sites import Sites
+from lightning_inplace.fixes.source_fix import SourceFix, data_rule
+from lightning_inplace.fixes.unified_diff import Diff
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.repair import stored
-from lightning_inplace.repair.diff.source_fix import SourceFix, data_rule
-from lightning_inplace.repair.diff.unified_diff import Diff
 from lightning_inplace.repair.patch_set import PatchSet
 from lightning_inplace.repair.repairer import Repair
 from lightning_inplace.repair.rules import Rule, rule_for

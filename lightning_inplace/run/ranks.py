@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_inplace._torch.distributed import job_store
-from lightning_inplace.repair.diff.source_fix import Plan
+from lightning_inplace.fixes.source_fix import Plan
 from lightning_inplace.repair.rules import Rule
 from lightning_inplace.report import Conflict
 

@@ -7,9 +7,9 @@ import pytest
 from playwright.sync_api import expect
 from processes import apply_diff
 
+from lightning_inplace.fixes.unified_diff import diff_of
 from lightning_inplace.output.folders import claim_folder
 from lightning_inplace.output.publisher import Publisher
-from lightning_inplace.repair.diff.unified_diff import diff_of
 from lightning_inplace.report import Report
 
 pytestmark = pytest.mark.slow

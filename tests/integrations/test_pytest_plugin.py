@@ -41,11 +41,6 @@ def suite(pytester):
     # pytester forgets the modules that an inner run imports, and torch's cannot be imported twice.
     import torch._dynamo  # noqa: F401
 
-    import lightning_inplace.callback.guard
-    import lightning_inplace.integrations.pytest_tracking
-    import lightning_inplace.output.publisher
-    import lightning_inplace.repair.diff.rewriting  # noqa: F401
-
     return run_tests
 
 

@@ -4,7 +4,7 @@ import ast
 from dataclasses import replace
 from itertools import accumulate
 
-from lightning_inplace.repair.diff.edits import Change, Edit, edit_of
+from lightning_inplace.fixes.changes import Change, Edit, edit_of
 from lightning_inplace.source.ownership import SPLITS
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import Unprovable

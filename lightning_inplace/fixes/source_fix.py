@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
-from lightning_inplace.repair.diff.by_hand import instructions_for
-from lightning_inplace.repair.diff.data import MAY_BE_DATA, DataCopy
-from lightning_inplace.repair.diff.edits import Edit
-from lightning_inplace.repair.diff.overwrites import Hazard, Overwrites
-from lightning_inplace.repair.diff.pieces import slice_edits, split_behind
-from lightning_inplace.repair.diff.switches import argument_edit, clone_at_call, constructor_edits
-from lightning_inplace.repair.diff.unified_diff import Diff, diff_of
-from lightning_inplace.repair.diff.wording import in_words
+from lightning_inplace.fixes.by_hand import instructions_for
+from lightning_inplace.fixes.changes import Edit
+from lightning_inplace.fixes.data import MAY_BE_DATA, DataCopy
+from lightning_inplace.fixes.overwrites import Hazard, Overwrites
+from lightning_inplace.fixes.pieces import slice_edits, split_behind
+from lightning_inplace.fixes.switches import argument_edit, clone_at_call, constructor_edits
+from lightning_inplace.fixes.unified_diff import Diff, diff_of
+from lightning_inplace.fixes.wording import in_words
 from lightning_inplace.repair.rules import Rule, Spot
 from lightning_inplace.report import Action
 from lightning_inplace.source.flags import idle_callers_look_safe
@@ -27,7 +27,7 @@ from lightning_inplace.tracking.records import Fault, Storage, Write
 from lightning_inplace.tracking.state import Records
 
 if TYPE_CHECKING:
-    from lightning_inplace.repair.diff.rewriting import Rewriter
+    from lightning_inplace.fixes.rewriting import Rewriter
 
 # For each rule, the edits that make it needless, or else why there are none.
 Plan = dict[Rule, list[Edit] | str]
@@ -248,7 +248,7 @@ def data_rule(rule: Rule) -> Rule:
 
 
 def _rewriters(program: Program) -> Callable[[str], "Rewriter"]:
-    from lightning_inplace.repair.diff.rewriting import Rewriter  # libcst is slow to import
+    from lightning_inplace.fixes.rewriting import Rewriter  # libcst is slow to import
 
     return cache(lambda path: Rewriter(program.file(path)))
 

@@ -6,7 +6,7 @@ from typing import Any
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from lightning_inplace.repair.diff.edits import KEEP_DTYPE, Change, Edit
+from lightning_inplace.fixes.changes import KEEP_DTYPE, Change, Edit
 from lightning_inplace.source.source_file import SourceFile, Unprovable
 from lightning_inplace.text import short_path
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 
 from torch.nn import functional
 
+from lightning_inplace.fixes.changes import Change, Edit, edit_of
 from lightning_inplace.origins import loaded_files
-from lightning_inplace.repair.diff.edits import Change, Edit, edit_of
 from lightning_inplace.repair.rules import Rule, Spot
 from lightning_inplace.source.construction import Construction, builder_of, constructor_calls, init_code_of
 from lightning_inplace.source.flags import may_change_later

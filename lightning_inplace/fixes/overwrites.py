@@ -6,8 +6,8 @@ from types import NoneType
 
 from torch.nn import functional
 
-from lightning_inplace.repair.diff.edits import KEEP_DTYPE, Change, Edit, edit_of
-from lightning_inplace.repair.diff.switches import inplace_argument
+from lightning_inplace.fixes.changes import KEEP_DTYPE, Change, Edit, edit_of
+from lightning_inplace.fixes.switches import inplace_argument
 from lightning_inplace.source.operators import ARITHMETIC, OTHERS, VIEWS
 from lightning_inplace.source.other_types import dtype_may_vary, other_types
 from lightning_inplace.source.ownership import Ownership

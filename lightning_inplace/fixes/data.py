@@ -14,10 +14,10 @@ from types import CodeType, FrameType
 from torch import Tensor
 
 from lightning_inplace._torch.tensors import storage_bytes, tensors_in, viewed_bytes
+from lightning_inplace.fixes.changes import Change, Edit, edit_of
+from lightning_inplace.fixes.unified_diff import root_of
 from lightning_inplace.origins import is_ours, is_users
 from lightning_inplace.repair.batch import BatchContents
-from lightning_inplace.repair.diff.edits import Change, Edit, edit_of
-from lightning_inplace.repair.diff.unified_diff import root_of
 from lightning_inplace.repair.lifetimes import Lifetime, Step
 from lightning_inplace.source.iterations import Loop, is_read_afterwards, iteration_of
 from lightning_inplace.source.other_types import other_types

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING
 
-from lightning_inplace.repair.diff.edits import Change, Edit
+from lightning_inplace.fixes.changes import Change, Edit
 from lightning_inplace.report import Frame
 from lightning_inplace.text import location
 
 if TYPE_CHECKING:
-    from lightning_inplace.repair.diff.rewriting import Rewriter
+    from lightning_inplace.fixes.rewriting import Rewriter
 
 _GISTS = {
     Change.SET_FALSE: "set inplace=False",
