@@ -98,7 +98,7 @@ def stop_behind(error: BaseException) -> str:
 
 
 def _interruption() -> BaseException | None:
-    """The Ctrl-C or handler's exception behind the current error. Cleanup code, like libcst's, can raise over it."""
+    """The Ctrl-C or handler's exception behind the current error. Cleanup code can raise over it."""
     error = sys.exc_info()[1]
     callers = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
     callers -= {frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])}

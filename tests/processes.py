@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 TIME_LIMIT = 300
-_SLOW_IMPORTS = ["torch", "torch._dynamo", "libcst", "fsspec", "tensorboard.summary.writer.event_file_writer"]
+_SLOW_IMPORTS = ["torch", "torch._dynamo", "fsspec", "tensorboard.summary.writer.event_file_writer"]
 
 
 def run(*command, succeeds=True):

@@ -5,7 +5,7 @@ Any edit that the advice spells out comes from the caller, who has had it proved
 
 import ast
 
-from lightning_inplace.diagnosis.kinds import is_flagged, is_write_to_a_piece, spelling_of
+from lightning_inplace.diagnosis.kinds import is_flagged, is_in_initialiser, is_write_to_a_piece, spelling_of
 from lightning_inplace.report import Kind
 from lightning_inplace.source.operators import written_expression
 from lightning_inplace.source.syntax import nodes_around
@@ -16,7 +16,6 @@ from lightning_inplace.tracking.records import Fault, Save, Write
 _MAY_BE_WRONG = "backward gets the new values, and the gradient may be wrong"
 _SHARED_COUNTER = "The saved values are intact, but all views of one tensor share one version counter."
 _OTHER_MASKS = "On CUDA, dropout draws other masks out of place, so a seeded run changes there."
-_INITIALISERS = ("__init__", "reset_parameters", "init_weights", "_init_weights", "initialize_weights")
 
 # For when the graph or the source cannot name a carrier.
 _GENERAL = {
@@ -179,7 +178,7 @@ def _for_refused(kind: Kind, fault: Fault, write: Write, edit: str) -> str:
     sees_it = "Only code that goes on to use the copy sees the write."
     if fault.to_parameter and not is_flagged(write):
         no_grad = "to change the parameter itself, write under `with torch.no_grad():`"
-        if write.place.innermost[0].co_name in _INITIALISERS:
+        if is_in_initialiser(write.place):
             return f"{no_grad}."
         return f"{no_grad}, before the forward pass.\nTo compute with it and leave it as it is, write to a clone of it."
     if edit:

@@ -4,12 +4,14 @@ import dis
 
 from lightning_inplace.errors import refusal_kind
 from lightning_inplace.report import Kind
+from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import Fault, Owner, Write
 
 # A copy of stale weights, or of an earlier step's tensors, would hide the error and leave the algorithm wrong.
 _FOR_THE_AUTHOR = {Kind.PARAMETER, Kind.OPTIMIZER_STEP, Kind.KEPT_GRAPH, Kind.UNCOUNTED_WRITE, Kind.LOST_WRITE}
 # For these, the lines to show are those that carry the stale part into the loss.
 STALE_KINDS = {Kind.PARAMETER, Kind.OPTIMIZER_STEP, Kind.KEPT_GRAPH, Kind.FREED_GRAPH}
+_INITIALISERS = ("__init__", "reset_parameters", "init_weights", "_init_weights", "initialize_weights")
 
 
 def kind_of(fault: Fault, write: Write | None) -> Kind:
@@ -50,6 +52,10 @@ def spelling_of(write: Write) -> Kind:
 
 def is_flagged(write: Write) -> bool:
     return write.by_argument or write.by_module_flag
+
+
+def is_in_initialiser(place: Place) -> bool:
+    return place.innermost[0].co_name in _INITIALISERS
 
 
 def is_write_to_a_piece(fault: Fault) -> bool:

@@ -14,7 +14,8 @@ from types import CodeType, FrameType
 from torch import Tensor
 
 from lightning_inplace._torch.tensors import storage_bytes, tensors_in, viewed_bytes
-from lightning_inplace.fixes.changes import Change, Edit, edit_of
+from lightning_inplace.fixes import spelling
+from lightning_inplace.fixes.edits import Edit
 from lightning_inplace.fixes.unified_diff import root_of
 from lightning_inplace.origins import is_ours, is_users
 from lightning_inplace.repair.batch import BatchContents
@@ -130,7 +131,7 @@ class DataCopy:
         repeats = {each for each in program.ancestors(node) if isinstance(each, Loop)} - {*program.ancestors(loop)}
         if not isinstance(node, ast.Subscript) or len(runs) != 1 or repeats:
             raise Unprovable(MAY_BE_DATA)
-        return [edit_of(program, node, Change.CLONE)]
+        return spelling.clone(program, node)
 
     def _at_parameter(self, code: CodeType, index: int, value: object) -> list[Edit]:
         program = self._program
@@ -148,8 +149,8 @@ class DataCopy:
     def _copies(self, holders: dict[str, object], body: list[ast.stmt]) -> list[Edit]:
         """Gives the statements their own copy of what these variables hold."""
         program, (name, value) = self._program, next(iter(holders.items()))
-        if self._count_in(list(holders.values())) == 1 and (edit := self._clone(name, value, body)):
-            return [edit]
+        if self._count_in(list(holders.values())) == 1 and (edits := self._clone(name, value, body)):
+            return edits
         contents = BatchContents.of(list(holders.values()))
         is_plain = all(issubclass(type(other), _PLAIN) for other in contents.others)
         file = program.file_of(body[0])
@@ -161,31 +162,31 @@ class DataCopy:
             raise Unprovable(MAY_BE_DATA)
         names = ", ".join(sorted(holders))
         copy = f"{names} = deepcopy({name if len(holders) == 1 else f'({names})'})"
-        edits = [] if imported else [edit_of(program, imports[0], Change.INSERT_BEFORE, "from copy import deepcopy")]
-        return [*edits, edit_of(program, body[0], Change.INSERT_BEFORE, copy)]
+        edits = [] if imported else spelling.insert_before(program, imports[0], "from copy import deepcopy")
+        return edits + spelling.insert_before(program, body[0], copy)
 
-    def _clone(self, name: str, value: object, body: list[ast.stmt]) -> Edit | None:
+    def _clone(self, name: str, value: object, body: list[ast.stmt]) -> list[Edit]:
         """Clones the one tensor, or the item where it leaves its container."""
         program = self._program
         uses = [each for statement in body for each in mentions(name, statement)]
         if isinstance(value, Tensor):
             is_sure = not (uses and other_types(uses[0], program))
-            return edit_of(program, body[0], Change.INSERT_BEFORE, f"{name} = {name}.clone()") if is_sure else None
+            return spelling.insert_before(program, body[0], f"{name} = {name}.clone()") if is_sure else []
         items = dict(enumerate(value)) if isinstance(value, (tuple, list)) else value if isinstance(value, dict) else {}
         keys = [key for key, item in items.items() if isinstance(item, Tensor) and self._count_in(item)]
         match users := [program.parents[each] for each in uses]:
             case [ast.Assign([ast.Tuple(names)]) as unpack] if unpack in body[:-1] and not isinstance(value, dict):
                 is_flat = len(names) == len(items) and all(isinstance(each, ast.Name) for each in names)
                 rest = body[body.index(unpack) + 1 :]
-                return self._clone(ast.unparse(names[keys[0]]), items[keys[0]], rest) if keys and is_flat else None
+                return self._clone(ast.unparse(names[keys[0]]), items[keys[0]], rest) if keys and is_flat else []
         by_key = [(each, ast.unparse(each.slice)) for each in users if isinstance(each, ast.Subscript)]
         takers = [each for each, key in by_key if key in map(repr, keys) and isinstance(each.ctx, ast.Load)]
         others = [each for each, key in by_key if key in map(repr, items.keys() - keys)]
         if len(takers) == 1 == len(users) - len(others) and not other_types(takers[0], program):
             statement = program.statement_of(takers[0])
             if statement in body and isinstance(statement, ast.Assign):
-                return edit_of(program, takers[0], Change.CLONE)
-        return None
+                return spelling.clone(program, takers[0])
+        return []
 
     def _count_in(self, value: object) -> int:
         return sum(self._ledger.find(tensor) is self._storage for tensor in tensors_in(value, depth=5))

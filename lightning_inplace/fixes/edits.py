@@ -18,12 +18,14 @@ from lightning_inplace.tracking.positions import Span
 class Edit:
     """Puts `text` in the place of `span`: the first and last line, and their columns in UTF-8 bytes, as `ast` has them.
 
-    An empty span is an insertion. Insertions at one point are made in the order in which they are given.
+    An empty span is an insertion. Insertions at one point are made by rising `nesting`, and then as they are given.
+    So an expression's opening bracket has its depth in the tree there, and its closing one the negative of that.
     """
 
     file: str
     span: Span
     text: str
+    nesting: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,18 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Problem:
-    """A fault and its candidates, likeliest first. `lines` tell it from other faults, each as a file and a number."""
+    """A fault and its candidates, likeliest first.
+
+    Attributes:
+        lines: They tell it from other faults, each as a file and a number.
+        stale_nodes: How many nodes of the graph cannot run, if the fault is one of stale weights or a stale graph.
+        clearing: An edit that drops the gradient which an earlier loss has left in the weights that this one trains.
+    """
 
     lines: frozenset[tuple[str, int]]
     candidates: tuple[Candidate, ...]
-    is_stale: bool = False  # it is about stale weights or a stale graph, and not about one write
+    stale_nodes: int = 0
+    clearing: Candidate | None = None
 
 
 class OverlapError(ValueError):
@@ -64,7 +73,7 @@ class OverlapError(ValueError):
 
 
 def edited(content: bytes, edits: Iterable[Edit]) -> bytes:
-    """Makes the edits of one file, and keeps its encoding and its line ends. An edit that is given twice counts once."""
+    """Makes the edits of one file, and keeps its encoding and line ends. An edit that is given twice counts once."""
     encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0]
     source = content.decode(encoding).encode()
     lines = source.splitlines(keepends=True)
@@ -76,7 +85,7 @@ def edited(content: bytes, edits: Iterable[Edit]) -> bytes:
         return starts[line - 1] + column, starts[last_line - 1] + end_column
 
     pieces, done = [], 0
-    for edit in sorted(dict.fromkeys(edits), key=range_of):
+    for edit in sorted(dict.fromkeys(edits), key=lambda edit: (range_of(edit), edit.nesting)):
         start, end = range_of(edit)
         if start < done:
             raise OverlapError(f"two edits change line {edit.span[0]} of {edit.file}")

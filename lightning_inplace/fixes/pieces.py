@@ -1,16 +1,17 @@
 """Finds where a piece comes from, and makes slices of those from `chunk` or `split`."""
 
 import ast
-from dataclasses import replace
 from itertools import accumulate
 
-from lightning_inplace.fixes.changes import Change, Edit, edit_of
+from lightning_inplace.fixes import spelling
+from lightning_inplace.fixes.edits import Candidate, Edit
 from lightning_inplace.source.ownership import SPLITS
 from lightning_inplace.source.program import Program
 from lightning_inplace.source.source_file import Unprovable
 from lightning_inplace.source.trace import Execution, storages_in
-from lightning_inplace.tracking.positions import span_of
-from lightning_inplace.tracking.records import Storage, Write
+from lightning_inplace.tracking.records import Fault, Storage, Write
+
+AS_SLICES = "take the pieces as slices"
 
 
 def split_behind(program: Program, write: Write) -> tuple[Storage, Execution, list[Write]]:
@@ -35,15 +36,36 @@ def slice_edits(program: Program, split: Execution) -> list[Edit]:
             count = 0 if any(isinstance(each, ast.Starred) for each in targets) else len(targets)
             # Into more than two, `chunk` cuts an uneven length otherwise.
             if method == "chunk" and getattr(size, "value", None) == 2:
-                return [edit_of(program, call, Change.SLICE)]
+                return spelling.rename(program, call, "tensor_split")
             if method == "split" and size and (sizes := _sizes(size, count)):
                 cuts = f"[{', '.join(accumulate(sizes[:-1], _sum))}]"
-                edit = edit_of(program, size, Change.REPLACE, cuts)
-                if isinstance(size, ast.Tuple):  # libcst leaves its brackets out of its span
-                    first, last = span_of(size.elts[0]), span_of(size.elts[-1])
-                    edit = replace(edit, span=(first[0], last[1], first[2], last[3]))
-                return [edit_of(program, call, Change.SLICE), edit]
+                return spelling.rename(program, call, "tensor_split") + spelling.replace(program, size, cuts)
     raise Unprovable("other code may read the whole that the piece is part of")
+
+
+def likely_slices(program: Program, fault: Fault) -> list[Candidate]:
+    """Views that may be written to, in the place of any pieces. Only a trial shows that they are cut alike."""
+    node = program.node_of(fault.origin) if fault.origin and fault.origin.op in SPLITS else None
+    match node:
+        case ast.Call(ast.Attribute(_, "chunk")):
+            edits = spelling.rename(program, node, "tensor_split")
+        case ast.Call(ast.Attribute(ast.Name(whole), "unbind"), arguments, keywords) if whole != "torch":
+            dim = next(map(ast.unparse, [*arguments, *(each.value for each in keywords)]), "0")
+            edits = spelling.replace(program, node, f"[{whole}.select({dim}, i) for i in range({whole}.size({dim}))]")
+        case ast.For(iter=ast.Name(whole) as rows):
+            edits = spelling.replace(program, rows, f"({whole}[i] for i in range(len({whole})))")
+        case _:
+            return []
+    is_uneven = fault.origin is not None and fault.origin.op == "chunk" and _may_cut_the_batch(node)
+    return [Candidate(AS_SLICES, tuple(edits), doubt="a batch of another length would be cut otherwise" * is_uneven)]
+
+
+def _may_cut_the_batch(chunk: ast.AST) -> bool:
+    """Features have the same length in every step. The first dimension may not."""
+    assert isinstance(chunk, ast.Call)
+    numbers = [ast.unparse(each) for each in (*chunk.args, *(each.value for each in chunk.keywords))]
+    numbers = numbers[ast.unparse(chunk.func) == "torch.chunk" :]
+    return numbers[0] != "2" and numbers[1:] in ([], ["0"])
 
 
 def _sizes(size: ast.expr, count: int) -> list[str]:

@@ -1,22 +1,23 @@
 """Gathers the evidence of each repaired batch, and makes one diff for all the patches of a run."""
 
+import ast
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
-from typing import TYPE_CHECKING
 
 from lightning_inplace.fixes.by_hand import instructions_for
-from lightning_inplace.fixes.changes import Edit
 from lightning_inplace.fixes.data import MAY_BE_DATA, DataCopy
-from lightning_inplace.fixes.overwrites import Hazard, Overwrites
-from lightning_inplace.fixes.pieces import slice_edits, split_behind
+from lightning_inplace.fixes.edits import Candidate, Edit, OverlapError, Problem, edited
+from lightning_inplace.fixes.overwrites import SET_FLAG, TO_A_COPY, Hazard, Overwrites, joined, proved
+from lightning_inplace.fixes.pieces import AS_SLICES, slice_edits, split_behind
+from lightning_inplace.fixes.ranking import Case, ranked
 from lightning_inplace.fixes.switches import argument_edit, clone_at_call, constructor_edits
 from lightning_inplace.fixes.unified_diff import Diff, diff_of
 from lightning_inplace.fixes.wording import in_words
 from lightning_inplace.repair.rules import Rule, Spot
 from lightning_inplace.report import Action
+from lightning_inplace.source.aliases import Sighting
 from lightning_inplace.source.flags import idle_callers_look_safe
 from lightning_inplace.source.ownership import Ownership
 from lightning_inplace.source.program import Program
@@ -26,18 +27,15 @@ from lightning_inplace.text import location
 from lightning_inplace.tracking.records import Fault, Storage, Write
 from lightning_inplace.tracking.state import Records
 
-if TYPE_CHECKING:
-    from lightning_inplace.fixes.rewriting import Rewriter
-
-# For each rule, the edits that make it needless, or else why there are none.
-Plan = dict[Rule, list[Edit] | str]
+# For each rule, the proved candidate that makes it needless, or else why there is none.
+Plan = dict[Rule, Candidate | str]
 
 _NO_EVIDENCE = "no tracked step of this run has seen the write"
 _DATA_OR_STATE = (
     "the tensor outlives the step. If it is data, clone it where the step takes it, or it changes in every epoch, and "
     "give the saving line a `.clone()` too. If it is state that is meant to last, only the second."
 )
-_NOT_TRACKED = (
+NOT_TRACKED = (
     "this step was not tracked, so no edit was worked out. Write out of place or to a `.clone()`. If other code must "
     "see the write, and the tensor is not your data, give the saving line a `.clone()` instead."
 )
@@ -47,9 +45,13 @@ _NOT_TRACKED = (
 class _Mended:
     """What is known of the faults that one rule has mended. `copies` keep the data from its writes, if they can."""
 
-    write: Write | None
+    fault: Fault
     hazards: dict[object, Hazard] = field(default_factory=dict)
     copies: dict[Storage, list[Edit] | None] = field(default_factory=dict)
+
+    @property
+    def write(self) -> Write | None:
+        return next(iter(self.fault.writes), None)
 
 
 class SourceFix:
@@ -70,7 +72,7 @@ class SourceFix:
         program = Program(self._names, [trace])
         for rule, fault in faults:
             save, write = fault.save, next(iter(fault.writes), None)
-            mended = self._mended.setdefault(rule, _Mended(write))
+            mended = self._mended.setdefault(rule, _Mended(replace(fault, node=None)))
             if save is None or write is None:
                 continue
             storage = save.storage
@@ -82,6 +84,15 @@ class SourceFix:
                 with suppress(Unprovable):
                     mended.copies[storage] = DataCopy(program, self._records.ledger, storage, write).edits(batch)
 
+    def with_evidence(self, faults: list[tuple[Rule, Fault]], trace: Trace, batch: object) -> "SourceFix":
+        """A copy that also knows of these faults, which no patch covers."""
+        other = SourceFix(self._records)
+        other._traces = [*self._traces]
+        for rule, each in self._mended.items():
+            other._mended[rule] = replace(each, hazards=dict(each.hazards), copies=dict(each.copies))
+        other.add_evidence(faults, trace, batch)
+        return other
+
     def add_plan(self, plan: Plan) -> None:
         """Takes in what another rank has worked out for the faults that it met."""
         self._from_other_ranks |= plan
@@ -92,40 +103,58 @@ class SourceFix:
     def diff(self, rules: Collection[Rule]) -> Diff:
         """One diff that stands in for every patch. A partial one would leave the run failing."""
         program = Program(self._names, self._traces)
-        by_file: defaultdict[str, set[Edit]] = defaultdict(set)
-        for rule, edits in self._plan(program, rules).items():
-            if isinstance(edits, str):
-                raise Unprovable(f"for the write at {location(rule.site)}, {edits}")
-            for edit in edits:
-                by_file[edit.file].add(edit)
+        by_file: defaultdict[str, list[Edit]] = defaultdict(list)
+        for rule, candidate in self._plan(program, rules).items():
+            if isinstance(candidate, str):
+                raise Unprovable(f"for the write at {location(rule.site)}, {candidate}")
+            for edit in candidate.edits:
+                by_file[edit.file].append(edit)
         if not by_file:
             raise Unprovable(_NO_EVIDENCE)
         if not all(program.file(path).is_on_disk for path in by_file):
             raise Unprovable(NO_FILE)
-        rewriter_of = _rewriters(program)
-        return diff_of(
-            {path: (program.file(path).content, rewriter_of(path).content(edits)) for path, edits in by_file.items()}
-        )
+        contents = {path: program.file(path).content for path in by_file}
+        try:
+            return diff_of({path: (old, edited(old, by_file[path])) for path, old in contents.items()})
+        except OverlapError as error:
+            raise Unprovable(str(error)) from None
 
-    def advice(
-        self, faults: list[tuple[Rule, Fault]], rules: Collection[Rule], trace: Trace, batch: object
-    ) -> dict[Fault, str]:
-        """For each fault, the edit that the diff makes or would make, in words. It changes nothing here."""
-        if not trace.runs:
-            return {fault: _NOT_TRACKED for _, fault in faults if fault.save is not None}
-        trial = SourceFix(self._records)
-        trial._traces = [*self._traces]
-        for rule, each in self._mended.items():
-            trial._mended[rule] = replace(each, hazards=dict(each.hazards), copies=dict(each.copies))
-        trial.add_evidence(faults, trace, batch)
-        program, own = Program(self._names, trial._traces), dict.fromkeys(rule for rule, _ in faults)
-        plan, rewriter_of = trial._plan(program, dict.fromkeys(rules) | own), _rewriters(program)
-        sentences = {}
-        for rule in own:
-            if not isinstance(edits := plan[rule], str):
-                with suppress(Unprovable):
-                    sentences[rule] = in_words(set(edits), rewriter_of)
-        return {fault: sentences.get(rule) or trial._without_edit(rule) for rule, fault in faults}
+    def problems(
+        self, patched: Collection[Rule], unpatched: Collection[Rule], sightings: list[Sighting]
+    ) -> list[Problem]:
+        """Every candidate for each line that writes, proved or not."""
+        program = Program(self._names, self._traces)
+        plan = self._plan(program, patched)
+        rules = [*patched, *unpatched]
+        by_line: defaultdict[tuple[str, int], list[Rule]] = defaultdict(list)
+        for rule in dict.fromkeys(rules):
+            if rule in self._mended and self._mended[rule].write is not None:
+                by_line[rule.site.file, rule.site.line].append(rule)
+        problems = []
+        for line, own in by_line.items():
+            case = Case()
+            for rule in own:
+                mended = self._mended[rule]
+                case.faults.append(mended.fault)
+                case.hazards += mended.hazards.values()
+            try:
+                case.copies = [
+                    edit for rule in own for edit in _copies_of(self._mended[rule], data_rule(rule) in rules)
+                ]
+            except Unprovable:
+                case.copies = None
+            parts = [each for rule in own if isinstance(each := plan.get(rule), Candidate)]
+            case.proved = joined(parts) if len(parts) == len(own) else None
+            problems.append(Problem(frozenset([line]), ranked(program, case, sightings)))
+        return problems
+
+    def advice(self, faults: list[tuple[Rule, Fault]], rules: Collection[Rule]) -> dict[Fault, str]:
+        """For each fault, the edit that the diff makes or would make, in words."""
+        program = Program(self._names, self._traces)
+        own = dict.fromkeys(rule for rule, _ in faults)
+        plan = self._plan(program, dict.fromkeys(rules) | own)
+        sentences = {rule: in_words(each, program) for rule in own if isinstance(each := plan[rule], Candidate)}
+        return {fault: sentences.get(rule) or self._without_edit(rule) for rule, fault in faults}
 
     def instructions(self, rules: Collection[Rule]) -> list[str]:
         """What to do by hand when there is no diff."""
@@ -160,57 +189,63 @@ class SourceFix:
         for rule in rules:
             try:
                 if rule.action in (Action.RUN_EAGERLY, Action.COPY_BATCH):  # the write's other rule has the edits
-                    plan[rule] = []
+                    plan[rule] = proved("", [])
                 elif (mended := self._mended.get(rule)) is None or mended.write is None:
                     plan[rule] = self._from_other_ranks.get(rule, _NO_EVIDENCE)
                 elif rule.action == Action.COPY_VIEW:
                     plan[rule] = self._for_piece(rule, mended.write, program, pieces)
                 else:
                     copies = _copies_of(mended, is_data=data_rule(rule) in rules)
-                    plan[rule] = copies + self._edits_for(rule, Overwrites(program, ownership), switched, refused)
+                    own = self._proved_for(rule, Overwrites(program, ownership), switched, refused)
+                    plan[rule] = replace(own, edits=(*copies, *own.edits))
             except Unprovable as reason:
                 plan[rule] = str(reason)
         return plan
 
-    def _edits_for(
+    def _proved_for(
         self, rule: Rule, overwrites: Overwrites, switched: Collection[str], refused: set[Spot]
-    ) -> list[Edit]:
+    ) -> Candidate:
         program, module, mended = overwrites.program, rule.write.module, self._mended[rule]
         by_flag = mended.write is not None and mended.write.by_module_flag
         obstacle = None
         if by_flag and module in switched:
             try:
-                return constructor_edits(program, module, switched, _callers(rule))
+                return proved(SET_FLAG, constructor_edits(program, module, switched, _callers(rule)))
             except Unprovable as reason:
                 obstacle = reason
         try:
             if rule.action == Action.COPY_SAVED:
-                return [edit for hazard in mended.hazards.values() for edit in overwrites.edits_for(hazard)]
+                return joined([overwrites.proved_for(hazard) for hazard in mended.hazards.values()])
             if by_flag:
-                return [clone_at_call(program, module, {spot.module for spot in refused})]
-            return [argument_edit(program, rule, refused)]
+                return proved(TO_A_COPY, clone_at_call(program, module, {spot.module for spot in refused}))
+            return proved(SET_FLAG, argument_edit(program, rule, refused))
         except Unprovable as reason:
             raise obstacle or reason from None
 
-    def _for_piece(self, rule: Rule, write: Write, program: Program, ownership: Ownership) -> list[Edit]:
+    def _for_piece(self, rule: Rule, write: Write, program: Program, ownership: Ownership) -> Candidate:
         """Writes leave the piece alone if nothing else can read its values. Otherwise the pieces become slices."""
         storage, split, writes = split_behind(program, write)
-        overwrites, edits = Overwrites(program, ownership), []
+        overwrites = Overwrites(program, ownership)
+        parts = []
+        nodes = [program.node_of(each.place) for each in writes]
         # In the run, the first write has made slices of all the pieces, so PyTorch has not refused the later ones.
-        for each in writes:
-            module, own = each.place.module, []
+        for each, node in zip(writes, nodes, strict=True):
+            if isinstance(node, ast.Call) and getattr(node.func, "value", None) in set(nodes) - {None}:
+                continue  # in `w.mul_(2).tanh_()`, it writes to the result of the call before it
+            module = each.place.module
+            own = None
             if not each.by_module_flag:
                 own = overwrites.away_from(storage, each)
             elif all(map(ownership.has_private_input, program.calls_of(module))):
                 with suppress(Unprovable):
-                    own = [clone_at_call(program, module, [module])]
+                    own = proved(TO_A_COPY, clone_at_call(program, module, [module]))
                 with suppress(Unprovable):
                     if idle_callers_look_safe(program, module):
-                        own = constructor_edits(program, module, [module], _callers(rule))
+                        own = proved(SET_FLAG, constructor_edits(program, module, [module], _callers(rule)))
             if not own:
-                return slice_edits(program, split)
-            edits += own
-        return edits
+                return proved(AS_SLICES, slice_edits(program, split))
+            parts.append(own)
+        return joined(parts)
 
     def _flagged(self, rules: Collection[Rule]) -> list[Rule]:
         flagged = (rule for rule, each in self._mended.items() if each.write and each.write.by_module_flag)
@@ -245,12 +280,6 @@ class SourceFix:
 
 def data_rule(rule: Rule) -> Rule:
     return Rule(Action.COPY_BATCH.value, rule.write, site=rule.site)
-
-
-def _rewriters(program: Program) -> Callable[[str], "Rewriter"]:
-    from lightning_inplace.fixes.rewriting import Rewriter  # libcst is slow to import
-
-    return cache(lambda path: Rewriter(program.file(path)))
 
 
 def _copies_of(mended: _Mended, is_data: bool) -> list[Edit]:

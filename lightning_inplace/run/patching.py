@@ -1,10 +1,12 @@
 """Turns the repairs that were made inside a step into patches, and the patches into a diff."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from lightning_inplace.diagnosis.kinds import is_patchable
+from lightning_inplace.diagnosis.kinds import STALE_KINDS, is_patchable, kind_of
 from lightning_inplace.diagnosis.sites import Sites
-from lightning_inplace.fixes.source_fix import SourceFix, data_rule
+from lightning_inplace.fixes.edits import Problem
+from lightning_inplace.fixes.source_fix import NOT_TRACKED, SourceFix, data_rule
 from lightning_inplace.fixes.unified_diff import Diff
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.repair import stored
@@ -86,8 +88,20 @@ class Patching:
         """The edit for each fault that a patch can mend. A refused write has one only once the step has run on."""
         pairs = [(rule_for(fault, self._sites), fault) for fault in faults if is_patchable(fault) and fault.writes]
         pairs = [(rule, fault) for rule, fault in pairs if fault.save is not None or rule in self.patches.rules]
-        batch = self._recorders.repairer.data_set.batch
-        return self.source_fix.advice(pairs, self.patches.rules, self._recorders.trace, batch) if pairs else {}
+        if not (pairs and self._recorders.trace.runs):
+            return {fault: NOT_TRACKED for _, fault in pairs if fault.save is not None}
+        return self._knowing(pairs).advice(pairs, self.patches.rules)
+
+    def prepare_for_trials(self) -> None:
+        """Call it before the first step. Without it, no unproved candidate is sure that nothing else holds a tensor."""
+        self._recorders.aliases.is_on = True
+
+    def problems(self, faults: Sequence[Fault] = ()) -> list[Problem]:
+        """One for each line whose write has been repaired so far, or is among these faults, whose step has failed."""
+        own = [fault for fault in faults if fault.writes and kind_of(fault, fault.writes[0]) not in STALE_KINDS]
+        pairs = [(rule_for(fault, self._sites), fault) for fault in own]
+        unpatched = [rule for rule, _ in pairs]
+        return self._knowing(pairs).problems(self.patches.rules, unpatched, self._recorders.aliases.sightings)
 
     def diff(self) -> Diff | str:
         """Or else why there is none."""
@@ -97,3 +111,6 @@ class Patching:
             except Unprovable as obstacle:
                 return str(obstacle)
         return "making it failed"
+
+    def _knowing(self, pairs: list[tuple[Rule, Fault]]) -> SourceFix:
+        return self.source_fix.with_evidence(pairs, self._recorders.trace, self._recorders.repairer.data_set.batch)

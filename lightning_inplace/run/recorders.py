@@ -13,6 +13,7 @@ from lightning_inplace.options import Options
 from lightning_inplace.profiling.profiler import Profiler
 from lightning_inplace.repair.batch import BatchContents
 from lightning_inplace.repair.repairer import Repairer
+from lightning_inplace.source.aliases import Aliases
 from lightning_inplace.source.trace import Trace, Tracer
 from lightning_inplace.tracking import routing
 from lightning_inplace.tracking.inplace_uses import InplaceUses
@@ -36,14 +37,15 @@ class Recorders:
         latest: That one, or else the last.
     """
 
-    def __init__(self, options: Options, records: Records) -> None:
+    def __init__(self, options: Options, records: Records, repairer: type[Repairer] | None = None) -> None:
         self.records = records
-        self.repairer = Repairer(records, options.check_silent)
+        self.repairer = (repairer or Repairer)(records, options.check_silent)
         self.recorder = Recorder(records, self.repairer if options.fix else None, options.check_silent)
         self.profiler = Profiler(records)
         self.uses = InplaceUses()
         self.lost_writes = LostWrites()
         self.node_log = NodeLog()
+        self.aliases = Aliases(records.ledger, records.names)
         self.listeners: list[Listener] = []
         self.interception: Interception | None = None
         self.latest: Interception | None = None
@@ -104,7 +106,7 @@ class Recorders:
         self.uses.begin_batch()
         quiet_calls = QuietCalls(self.records.ledger)
         own = [quiet_calls, self.uses, self.node_log, self._tracer, *([self.lost_writes] if self._check_silent else [])]
-        self.records.observers.replace([*own, *observers])
+        self.records.observers.replace([*own, *([self.aliases] if self.aliases.is_on else []), *observers])
         self._intercept(frame, root, Level.TRACKED).quiet_calls = quiet_calls
 
     def watch(self, frame: FrameType | None, root: ModuleInfo | None) -> None:

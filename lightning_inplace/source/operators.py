@@ -17,18 +17,26 @@ OTHERS = {
 
 def written_expression(place: Place) -> ast.expr | None:
     """What a write is made to, with any indexing taken off: `rows` for `rows[:, 0] -= 4`."""
-    match nodes_around(place.innermost):
-        case [ast.AugAssign(target) | ast.Subscript(target), *_]:
-            pass
-        case [ast.Call(ast.Attribute(target, method)), *_] if method == place.op and not _is_namespace(target):
-            pass
-        case [ast.Call(_, [target, *_]), *_]:
-            pass
-        case _:
-            return None
+    target = next((target_of(node, place.op) for node in nodes_around(place.innermost)), None)
     while isinstance(target, ast.Subscript):
         target = target.value
     return target if isinstance(target, (ast.Name, ast.Attribute)) else None
+
+
+def target_of(node: ast.AST, op: str) -> ast.expr | None:
+    """The expression that this node writes to."""
+    match node:
+        case ast.AugAssign(target):
+            return target
+        case ast.Subscript():
+            return node
+        case ast.Call(keywords=keywords) if out := [each.value for each in keywords if each.arg == "out"]:
+            return out[0]
+        case ast.Call(ast.Attribute(target, method)) if method == op and not _is_namespace(target):
+            return target
+        case ast.Call(_, [target, *_]):
+            return target
+    return None
 
 
 def _is_namespace(node: ast.expr) -> bool:

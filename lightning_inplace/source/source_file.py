@@ -10,6 +10,7 @@ from linecache import getlines
 from pathlib import Path
 from types import CodeType
 
+from lightning_inplace.source.syntax import parsed
 from lightning_inplace.text import cell_name, short_path
 from lightning_inplace.tracking.positions import Span, layout_of, span_of
 
@@ -33,9 +34,10 @@ class SourceFile:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the import has already shown them
-                self.lines = decode_source(self.content).split("\n")
-                self.tree = ast.parse(self.content)
-                self._codes = list(_codes_in(compile(self.content, path, "exec", dont_inherit=True)))
+                source = decode_source(self.content)
+                self.lines = source.split("\n")
+                self.tree = parsed(source, path)
+                self._codes = list(_codes_in(compile(self.tree, path, "exec", dont_inherit=True)))
         except (SyntaxError, ValueError):
             raise Unprovable(self._changed) from None
         self._nodes = [node for node in ast.walk(self.tree) if isinstance(node, (ast.expr, ast.stmt))]

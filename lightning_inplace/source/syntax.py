@@ -28,15 +28,21 @@ def frame_of(instruction: Instruction) -> Frame:
 
 def syntax_of(file: str) -> ast.Module:
     """Empty if the source is missing, or is no longer valid."""
-    return _parse("".join(linecache.getlines(file)))
+    return _syntax_or_nothing("".join(linecache.getlines(file)), file)
 
 
 @lru_cache(maxsize=16)
-def _parse(source: str) -> ast.Module:
+def _syntax_or_nothing(source: str, file: str) -> ast.Module:
     try:
-        return ast.parse(source)
+        return parsed(source, file)
     except (SyntaxError, ValueError):
         return ast.Module([], [])
+
+
+@lru_cache(maxsize=16)
+def parsed(source: str, file: str) -> ast.Module:
+    """Shared by all who read the file, so nothing may change it. Two files with one text get a tree each."""
+    return ast.parse(source, file)
 
 
 def nodes_around(instruction: Instruction) -> list[ast.expr | ast.stmt]:

@@ -1,10 +1,10 @@
 """fix.diff for scripts with no framework. Applied with git, it must train like corrected code, with no tool."""
 
+import ast
 import runpy
 import subprocess
 from pathlib import Path
 
-import libcst
 import pytest
 import torch
 from following import run, written
@@ -93,13 +93,15 @@ def test_the_diff_is_the_edit_that_an_author_would_make(name):
     torch.testing.assert_close(weights_from("train.py"), expected, rtol=0, atol=0)
 
 
-def test_a_file_is_parsed_a_few_times_however_many_faults_it_has(monkeypatch):
+def test_a_file_is_parsed_once_however_many_faults_it_has(monkeypatch):
     parses = []
-    parse = libcst.parse_module
-    monkeypatch.setattr(libcst, "parse_module", lambda content: parses.append(content) or parse(content))
+    parse = ast.parse
+    monkeypatch.setattr(
+        ast, "parse", lambda source, *rest, **named: parses.append(source) or parse(source, *rest, **named)
+    )
     path = written("h = torch.ones(4, requires_grad=True)\n" + "h = h.tanh()\nh *= 2\n" * 50 + "h.sum().backward()\n")
     with track(fix=True, profile=False) as tracker:
         run(path)
     assert tracker.report.diff.count("+h = h * 2") == 50
     assert all("`h = h * 2`" in conflict.advice for conflict in tracker.report.conflicts)
-    assert len(parses) <= 3
+    assert sum("h.tanh()" in str(source) for source in parses) == 1

@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import leftovers
-import libcst
 import pytest
 import torch
 from torch import nn
@@ -110,14 +109,16 @@ def test_it_arrives_and_leaves_no_hook_or_mode(is_faulty, batches, most, monkeyp
     assert strikes > 15
 
 
-def test_it_arrives_from_inside_libcst_whose_cleanup_raises_another_error(monkeypatch):
+def test_it_arrives_from_inside_code_whose_cleanup_raises_another_error(monkeypatch):
     monkeypatch.delenv(RAISE_VARIABLE)
 
-    def interrupt(self, state):
-        if hasattr(state, "provider"):  # it is working out positions
+    def interrupt(*arguments):
+        try:
             raise KeyboardInterrupt
+        finally:
+            raise KeyError("the cleanup has failed")
 
-    monkeypatch.setattr(libcst.Name, "_codegen_impl", interrupt)
+    monkeypatch.setattr("lightning_inplace.fixes.source_fix.in_words", interrupt)
     with pytest.raises(KeyboardInterrupt), track(fix=True):
         Model(is_faulty=True)(torch.ones(2, 4)).backward()
 
