@@ -48,6 +48,14 @@ def has_backward_hooks(module: Module) -> bool:
     return bool(own or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
 
 
+def full_backward_hooks(module: Module) -> list[object]:
+    """Those that wrap the module's inputs and outputs, with the ones for all modules."""
+    hooks = [*module._backward_pre_hooks.values(), *torch_module._global_backward_pre_hooks.values()]
+    hooks += module._backward_hooks.values() if module._is_full_backward_hook else ()
+    hooks += torch_module._global_backward_hooks.values() if torch_module._global_is_full_backward_hook else ()
+    return list(hooks)
+
+
 def is_compiled(module: Module) -> bool:
     """True for what `torch.compile(module)` returns."""
     return isinstance(module, OptimizedModule)

@@ -6,6 +6,8 @@ Any edit that the advice spells out comes from the caller, who has had it proved
 import ast
 
 from lightning_inplace.diagnosis.kinds import is_flagged, is_in_initialiser, is_write_to_a_piece, spelling_of
+from lightning_inplace.diagnosis.sites import Sites
+from lightning_inplace.origins import installed_package
 from lightning_inplace.report import Kind
 from lightning_inplace.source.operators import written_expression
 from lightning_inplace.source.syntax import nodes_around
@@ -39,14 +41,14 @@ _ASSIGNMENTS = {"zero_": "=", "fill_": "=", "copy_": "=", "add_": "+=", "sub_": 
 _WHY_REFUSED = {
     Kind.PROTECTED_VIEW: "Autograd cannot follow a write to a view from chunk, split, unbind or a loop over a tensor, "
     "or to one made under no_grad or by a custom Function.",
-    Kind.BACKWARD_HOOK: "A full backward hook wraps its module's inputs and outputs in views that may not be written. "
-    "Tensor.register_hook does not.",
+    Kind.BACKWARD_HOOK: "Unlike Tensor.register_hook, a full backward hook wraps its module's inputs and outputs in "
+    "views that may not be written.",
     Kind.OVERLAP: "Several elements share one address here, as after expand(), or the source overlaps the target.",
     Kind.LEAF: ".data or .detach() would cut it off from its gradient.",
 }
 
 
-def advice_for(kind: Kind, fault: Fault, write: Write | None, edit: str) -> str:
+def advice_for(kind: Kind, fault: Fault, write: Write | None, edit: str, sites: Sites) -> str:
     """`edit` is the sentence for the proved edit, or for what to do when there is none."""
     save = fault.save
     if kind is Kind.PARAMETER and write is not None and save is not None:
@@ -58,7 +60,8 @@ def advice_for(kind: Kind, fault: Fault, write: Write | None, edit: str) -> str:
     if write is None:
         return _for_unseen(fault)
     if save is None:
-        return _for_refused(kind, fault, write, edit)
+        hooks = sites.hooks_near(fault.origin, write.place) if kind is Kind.BACKWARD_HOOK else ""
+        return "\n".join([_for_refused(kind, fault, write, edit), *([f"Here that is {hooks}."] if hooks else [])])
     name = f"`{save.label}`" if save.label else "it"
     match kind:
         case Kind.UNCOUNTED_WRITE if write.place.op in NORMALISATIONS:
@@ -170,6 +173,11 @@ def _assignment(part: ast.Subscript, method: str, call: ast.Call) -> str:
 
 
 def _for_refused(kind: Kind, fault: Fault, write: Write, edit: str) -> str:
+    if (package := installed_package(write.place.innermost[0].co_filename)) and not edit:
+        way = "Set `inplace = False` on the module that writes, once the model is built. " * write.by_module_flag
+        hook = "Or hook a tensor instead of the module." if way else "Hook a tensor instead of the module."
+        way += hook if kind is Kind.BACKWARD_HOOK else "" if way else "Hand it a tensor that may be written to."
+        return f"the write is in the installed package {package}. {way}\n{_WHY_REFUSED.get(kind, '')}".strip()
     if kind is Kind.OUT_ARGUMENT:
         return "out= does not work on tensors that require grad. Drop it, and use the tensor that the call returns."
     target = written_expression(write.place)

@@ -36,7 +36,7 @@ def conflicts_of(
                     write=site,
                     save=saver,
                     silent=fault.silent,
-                    advice=advice_for(kind, fault, write, edits.get(fault, "")),
+                    advice=advice_for(kind, fault, write, edits.get(fault, ""), sites),
                     write_seen=write is not None,
                     tensor=_tensor(fault, save) if save else None,
                     when=when,

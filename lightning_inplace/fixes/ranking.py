@@ -8,6 +8,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from lightning_inplace.fixes.clones import clones_for
 from lightning_inplace.fixes.data import MAY_BE_DATA
@@ -63,14 +64,14 @@ def ranked(program: Program, case: Case, sightings: list[Sighting]) -> tuple[Can
     order += _attempt(lambda: _copied_in_a_loop(program, case, sightings))
     place = firsts[0].place
     where = location(Frame(place.innermost[0].co_filename, place.line))
-    meaning = f"Every line reads what it does as written{f', though {other.doubt}' if other else ''}."
+    kept = next((each for each in order if each in (*proved, *keeping)), None)
     found: dict[frozenset[Edit], Candidate] = {}
-    for each in filter(lambda each: _fits(program, each), order):
+    for each in filter(partial(_fits, program), order):
         is_proved = any(set(each.edits) == set(one.edits) for one in proved)
-        if is_proved:
-            each = proved[0]
-        summary = f"{each.summary} for {where}"
-        found.setdefault(frozenset(each.edits), replace(each, summary=summary, meaning=each.meaning or meaning))
+        own = proved[0] if is_proved else each
+        if other is not None and each is kept and not own.meaning:
+            own = replace(own, meaning=f"It keeps the values as written: {other.doubt}.")
+        found.setdefault(frozenset(own.edits), replace(own, summary=f"{own.summary} for {where}"))
     return tuple(found.values())
 
 

@@ -154,7 +154,9 @@ class SourceFix:
         own = dict.fromkeys(rule for rule, _ in faults)
         plan = self._plan(program, dict.fromkeys(rules) | own)
         sentences = {rule: in_words(each, program) for rule in own if isinstance(each := plan[rule], Candidate)}
-        return {fault: sentences.get(rule) or self._without_edit(rule) for rule, fault in faults}
+        unproved = [rule for rule in own if rule not in sentences and rule.save is not None]
+        sentences |= {rule: self._without_edit(rule, unproved) for rule in unproved}
+        return {fault: sentences.get(rule, "") for rule, fault in faults}
 
     def instructions(self, rules: Collection[Rule]) -> list[str]:
         """What to do by hand when there is no diff."""
@@ -164,13 +166,14 @@ class SourceFix:
         switched = {rule for rule in self._flagged(rules) if rule.write.module in modules}
         return instructions_for([*rules, *on_data], set(filter(self._is_saved_in_hook, rules)), switched, self._names)
 
-    def _without_edit(self, rule: Rule) -> str:
-        if rule.save is None:
-            return ""
+    def _without_edit(self, rule: Rule, unproved: list[Rule]) -> str:
+        """`copy_saved_tensors` is spelt out only if that one call covers every fault of the line."""
         if self._may_write_to_data(rule):
             return _DATA_OR_STATE
-        (*_, line) = instructions_for([rule], set(filter(self._is_saved_in_hook, [rule])), set(), self._names)
-        way = "" if line.startswith("#") else f" `{line.partition('  #')[0]}` keeps every alias as it is."
+        alike = [each for each in unproved if (each.site.file, each.site.line) == (rule.site.file, rule.site.line)]
+        lines = instructions_for(alike, set(filter(self._is_saved_in_hook, alike)), set(), self._names)
+        is_one_call = len(lines) == 2 and not any(line.startswith("#") for line in lines)  # with its import
+        way = f" `{lines[1].partition('  #')[0]}` keeps every alias as it is." if is_one_call else ""
         return f"no edit to these lines is sure to keep every value, as other code may hold the tensor.{way}"
 
     def _may_write_to_data(self, rule: Rule) -> bool:

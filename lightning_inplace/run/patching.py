@@ -85,9 +85,9 @@ class Patching:
         self.patches.rollback()
 
     def advice(self, faults: list[Fault]) -> dict[Fault, str]:
-        """The edit for each fault that a patch can mend. A refused write has one only once the step has run on."""
+        """The edit for each fault that a patch can mend. A refused flag has one only once the step has run on."""
         pairs = [(rule_for(fault, self._sites), fault) for fault in faults if is_patchable(fault) and fault.writes]
-        pairs = [(rule, fault) for rule, fault in pairs if fault.save is not None or rule in self.patches.rules]
+        pairs = [pair for pair in pairs if pair[0].action != Action.SWITCH_ARGUMENT or pair[0] in self.patches.rules]
         if not (pairs and self._recorders.trace.runs):
             return {fault: NOT_TRACKED for _, fault in pairs if fault.save is not None}
         return self._knowing(pairs).advice(pairs, self.patches.rules)
@@ -113,4 +113,8 @@ class Patching:
         return "making it failed"
 
     def _knowing(self, pairs: list[tuple[Rule, Fault]]) -> SourceFix:
-        return self.source_fix.with_evidence(pairs, self._recorders.trace, self._recorders.repairer.data_set.batch)
+        trace = self._recorders.trace
+        for rule, fault in pairs:
+            if rule.action == Action.COPY_VIEW and rule not in self.patches.rules:
+                trace = trace.with_refused(fault.writes[0])
+        return self.source_fix.with_evidence(pairs, trace, self._recorders.repairer.data_set.batch)

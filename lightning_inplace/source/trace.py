@@ -4,7 +4,8 @@ import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cache
 from operator import is_
 from types import CodeType, FunctionType, MappingProxyType
@@ -82,11 +83,23 @@ class Trace:
     def after(self, serial: int) -> "Trace":
         """The part that came after this serial number."""
         later = Trace(self.runs[bisect_right(self.runs, serial, key=_serial_of) :])
-        later.origins = {copy: origin for copy, origin in self.origins.items() if copy.born > serial}
+        later.origins = {made: origin for made, origin in self.origins.items() if made.born > serial}
         for storage, writes in self.writes.items():
             if writes[-1].serial > serial:
                 later.writes[storage] = [write for write in writes if write.serial > serial]
         return later
+
+    def with_refused(self, write: Write) -> "Trace":
+        """As it would be if PyTorch had allowed this write, which has ended the step."""
+        refused = next((run for run in reversed(self.runs) if run.place is write.place), None)
+        if refused is None or refused.last_serial is not None or not (targets := storages_in(refused.args[:1])):
+            return self
+        allowed = copy(refused)
+        allowed.result = targets[0]
+        allowed.last_serial = write.place.serial
+        whole = Trace([allowed if run is refused else run for run in self.runs], self.writes.copy(), self.origins)
+        whole.writes[targets[0]] = [*self.writes.get(targets[0], ()), replace(write, serial=write.place.serial)]
+        return whole
 
     def saver_of(self, place: Place) -> Execution | None:
         """The execution that a save belongs to. If a library saved, that is the user's call of the library."""

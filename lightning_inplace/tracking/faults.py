@@ -16,7 +16,8 @@ from lightning_inplace._torch.tensors import (
     version_of,
     viewed_bytes,
 )
-from lightning_inplace.errors import version_message
+from lightning_inplace.errors import refusal_kind, version_message
+from lightning_inplace.report import Kind
 from lightning_inplace.tracking.checksums import checksum, has_changed
 from lightning_inplace.tracking.ledger import Ledger, describe_write
 from lightning_inplace.tracking.node_log import NodeIndex
@@ -120,6 +121,8 @@ def refused_fault(ledger: Ledger, operation: Operation, message: str) -> Fault:
     for target in (operation.targets or operation.tensors)[:1]:
         fault.origin, fault.to_parameter = ledger.storage_of(target).origin, is_parameter(target)
         fault.node = node_of(target)
+        if refusal_kind(message) is Kind.BACKWARD_HOOK:
+            fault.origin = ledger.storage_of(target).maker
     return fault
 
 
