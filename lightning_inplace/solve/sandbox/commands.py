@@ -9,6 +9,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -75,12 +76,11 @@ def _decide(line: str, folder: Any, is_confined: bool) -> str | None:
     if commands and all(_is_harmless(words, is_confined) for words in commands):
         return None
     if commands and not re.search(r"[|$]", line) and all(map(_is_file_command, commands)):
-        try:
-            for words in commands:
-                _carry_out(words, partial(os.path.join, folder))
-        except OSError:
-            return "false"
-        return "true"
+        succeeded = True
+        for words in commands:
+            if succeeded or "&&" not in line:
+                succeeded = _succeeds(partial(_carry_out, words, partial(os.path.join, folder)))
+        return "true" if succeeded else "false"
     if is_confined and installed_package(frame.f_code.co_filename):  # a library's helper, held by the kernel
         return None
     stop(
@@ -119,6 +119,15 @@ def _is_harmless(words: list[str], is_confined: bool) -> bool:
 def _is_file_command(words: list[str]) -> bool:
     known = _FILE_COMMANDS.get(os.path.basename(words[0]))
     return known is not None and all(set(word[1:]) <= set(known) for word in words if word.startswith("-"))
+
+
+def _succeeds(action: Function) -> bool:
+    try:
+        action()
+    except OSError as error:
+        print(error, file=sys.stderr)
+        return False
+    return True
 
 
 def _carry_out(words: list[str], in_folder: Function) -> None:

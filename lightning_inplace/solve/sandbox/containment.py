@@ -4,6 +4,7 @@ import getpass
 import multiprocessing
 import os
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,19 @@ _ENVIRONMENT = {
 }
 
 
-def contain(trial: Trial) -> None:
-    caches = _caches(trial.scratch)
+def contain(trial: Trial, edited: Mapping[str, bytes]) -> None:
+    # What holds the project is more than a cache, and code from `torch.hub` may be among the edited files.
+    precious = [Path(path).resolve() for path in (".", *edited)]
+    caches = [
+        str(cache) for cache in _caches(trial.scratch) if not any(path.is_relative_to(cache) for path in precious)
+    ]
     os.mkdir(trial.temporary)
     os.environ.update(_ENVIRONMENT)
     _enter(trial, caches, backstop.landlock([trial.scratch, *caches]), seed=0)
+    sources.write(edited)
 
 
-def _caches(scratch: str) -> list[str]:
+def _caches(scratch: str) -> list[Path]:
     """The folders that are written for real: compilers must see them, and no trial should compile or download twice."""
     home = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     hugging_face = os.environ.get("HF_HOME", f"{home}/huggingface")
@@ -49,9 +55,7 @@ def _caches(scratch: str) -> list[str]:
         folders.append(os.environ.get(name, default))
         if not os.path.isdir(os.path.expanduser(folders[-1])):
             os.environ[name] = os.path.join(scratch, name.lower())
-    resolved = [Path(os.path.expanduser(folder)).resolve() for folder in folders]
-    # What holds the project is more than a cache.
-    return [str(folder) for folder in resolved if folder.is_dir() and not Path.cwd().is_relative_to(folder)]
+    return [path for folder in folders if (path := Path(os.path.expanduser(folder)).resolve()).is_dir()]
 
 
 def _inductor_cache() -> str:

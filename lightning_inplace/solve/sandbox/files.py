@@ -30,7 +30,7 @@ def redirect(overlay: Overlay) -> None:
     arounds: dict[str, Function] = dict.fromkeys((*_READERS, *_CHANGERS, *_CREATORS, *_REMOVERS), _on_one_path)
     arounds |= dict.fromkeys(("rename", "replace", "link"), _on_two_paths)
     arounds |= {"open": _os_open, "symlink": _symlink, "listdir": _listdir, "scandir": _scandir}
-    arounds |= {"getcwd": lambda overlay, _: overlay.folder(), "getcwdb": lambda *_: os.fsencode(os.getcwd())}
+    arounds |= {"getcwd": _getcwd, "getcwdb": lambda *_: os.fsencode(os.getcwd())}
     wrappers = {}
     for name in arounds.keys() & vars(posix):
         wrap(f"posix:{name}", partial(arounds[name], overlay))  # the import system calls this module
@@ -71,6 +71,8 @@ def _on_one_path(overlay: Overlay, original: Function, path: Any, *args: Any, **
             return original(_like(path, place.current), *args, **kwargs)
         return original(overlay.create(place) if name in _CREATORS else overlay.copy_up(place), *args, **kwargs)
     except OSError as error:
+        if name == "access":
+            return False
         error.filename = os.fspath(path)
         raise
 
@@ -98,6 +100,10 @@ def _os_open(overlay: Overlay, original: Function, path: Any, flags: int, mode: 
     except OSError as error:
         error.filename = os.fspath(path)
         raise
+
+
+def _getcwd(overlay: Overlay, _: Function) -> str:
+    return overlay.folder()
 
 
 def _opener(path: Any, flags: int) -> int:

@@ -53,7 +53,7 @@ def _replace(owner: object, attribute: str, around: Function) -> None:
     if owner is None or (original := getattr(owner, name, None)) is None:
         return
 
-    @functools.wraps(original, updated=())
+    @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 

@@ -31,7 +31,6 @@ from lightning_inplace.solve.sandbox.outcome import (
     read_tail,
     stop,
 )
-from lightning_inplace.solve.sandbox.sources import write
 
 __all__ = ["Crashed", "Script", "SeveralDevices", "Stopped", "TimedOut", "finish", "output_tail", "run_contained"]
 
@@ -107,16 +106,16 @@ def _run(work: Callable[[], object], sources: dict[str, bytes], scratch: str) ->
     os.setsid()
     gc.freeze()  # a collection would walk, and so copy, all that was imported before the fork
     multiprocessing.set_start_method(None, force=True)  # the script may choose its own
+    vars(multiprocessing.current_process())["_config"].pop("tempdir", None)  # workers' sockets go to the scratch folder
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     output = os.open(os.path.join(scratch, "output"), os.O_WRONLY | os.O_APPEND)
     for descriptor, name in enumerate(("stdout", "stderr"), 1):
         os.dup2(output, descriptor)
         stream = os.fdopen(descriptor, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)
         vars(sys).update({name: stream, f"__{name}__": stream})
-    contain(Trial(scratch, os.getpid()))
+    contain(Trial(scratch, os.getpid()), sources)
     pid = os.getpid()
     try:
-        write(sources)
         finish(work())
     except BaseException:
         if os.getpid() != pid:  # a fork of the script's, on its way out

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 import torch
+import torch.utils.deterministic
 
 from lightning_inplace.solve.sandbox.patches import Function, caller, module_of, with_argument, wrap
 
