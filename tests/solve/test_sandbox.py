@@ -224,7 +224,8 @@ FILE_OPERATIONS = """
         os.mkdir("new") or os.chdir("new") or Path("here.txt").write_text(open("../losses.csv").read())
         result.append(os.path.basename(os.getcwd())) or result.append(sorted(os.listdir(".."))) or os.chdir("..")
         os.unlink("b.txt", dir_fd=os.open("moved/old", os.O_RDONLY))
-        io.FileIO("losses.csv", "w").write(b"raw") and result.append(isinstance(open("last.pt", "rb").raw, io.FileIO))
+        io.FileIO("losses.csv", "w").write(b"raw")
+        result.append(isinstance(open("last.pt", "rb").raw, io.FileIO))
         logging.FileHandler("losses.csv").emit(logging.makeLogRecord({"msg": "logged"}))
         numpy.savetxt("losses.csv", [1, 2]) or result.append(numpy.loadtxt("losses.csv").tolist())
         tempfile.NamedTemporaryFile(dir=".").close() or tempfile.TemporaryDirectory(dir="moved").cleanup()
@@ -234,7 +235,8 @@ FILE_OPERATIONS = """
         shutil.move("unpacked", "new")
         shutil.rmtree("link")
         shutil.rmtree("moved") or os.remove("link") or Path("last.pt").unlink()
-        os.system("mkdir -p made/deep && cp -r copy made; touch made/t.txt") or os.system("rm no; mv losses.csv made/deep")
+        os.system("mkdir -p made/deep && cp -r copy made; touch made/t.txt")
+        os.system("rm no; mv losses.csv made/deep")
         result.append(subprocess.run(["rm", "made"], stderr=subprocess.DEVNULL).returncode)
         subprocess.run("rm -rf lo* deep/*.csv", shell=True, check=True, cwd="made") and os.system("rm -r logs")
     '''.strip().splitlines():
@@ -272,7 +274,8 @@ def test_native_writers_are_read_back(landlock):
         safetensors.torch.save_file({"one": one}, "last.pt")
         result.append(safetensors.torch.load_file("last.pt")["one"].item())
         numpy.save("logs/one", 1), numpy.savez("logs/one", x=1), numpy.ones(1).tofile("last.pt")
-        result += [numpy.load("logs/one.npy").item(), numpy.load("logs/one.npz")["x"].item(), *numpy.fromfile("last.pt")]
+        result += [numpy.load("logs/one.npy").item(), numpy.load("logs/one.npz")["x"].item()]
+        result += numpy.fromfile("last.pt").tolist()
         torch.from_file("data.bin", shared=True, size=4)[1] = 1
         numpy.memmap("data.bin", "float32")[0] = 1
         result += torch.from_file("data.bin", size=2).tolist()
@@ -293,6 +296,10 @@ def test_a_database_is_copied_with_its_log(name):
             result = sqlite3.connect(database=Path("runs.db")).execute("select * from runs").fetchall()
         """
         assert result_of(code, landlock=False) == [[1], [2]]
+
+
+def test_a_native_writer_reports_a_missing_folder_itself():
+    assert "RuntimeError" in trial("torch.save(0, 'missing/last.pt')").message
 
 
 def test_a_file_that_is_emptied_is_not_copied():

@@ -51,11 +51,13 @@ def _call(overlay: Overlay, description: list[Any], original: Function, /, *args
 
 
 def _translate(overlay: Overlay, mode: object, path: Any) -> Any:
-    if not isinstance(path, str | bytes | os.PathLike) or "://" in os.fsdecode(path):
+    if not isinstance(path, str | bytes | os.PathLike) or not path or "://" in os.fsdecode(path):
         return path
     place = overlay.locate(path)
     if mode not in ("r", "rb"):
-        return overlay.copy_up(place, keep=mode not in ("w", "wb"))
+        with suppress(FileNotFoundError):  # each library has its own answer to a missing folder
+            overlay.copy_up(place, keep=mode not in ("w", "wb"))
+        return place.upper
     # Some take the format from the name, which a link's target may lack, as in Hugging Face's cache.
     with suppress(OSError):
         if os.path.samestat(real.stat(path), real.stat(place.current)):
