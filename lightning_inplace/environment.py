@@ -14,6 +14,7 @@ EVERY = "LIGHTNING_INPLACE_EVERY"
 DIRPATH = "LIGHTNING_INPLACE_DIRPATH"
 STRICT = "LIGHTNING_INPLACE_STRICT"
 IGNORE = "LIGHTNING_INPLACE_IGNORE"
+TRIAL = "LIGHTNING_INPLACE_TRIAL"
 
 _ON = ("1", "true", "t", "yes", "y", "on")
 _OFF = ("", "0", "false", "f", "no", "n", "off")
@@ -28,6 +29,11 @@ def options() -> dict[str, Any] | None:
         raise ValueError(f"{SWITCH} must be 1/true/yes/on, 0/false/no/off or fix, not {os.environ[SWITCH]!r}")
     chosen = _read(steps=(STEPS, parse_steps), every=(EVERY, parse_every), watch=(WATCH, _parse_switch))
     return {"fix": switch == "fix", "dirpath": os.environ.get(DIRPATH) or None, **chosen, **_gate()}
+
+
+def is_trial() -> bool:
+    """True while `solve` runs the script. The script's own guards and trackers must not hide its faults then."""
+    return TRIAL in os.environ
 
 
 def with_gate(given: Options) -> Options:

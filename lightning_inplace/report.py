@@ -260,6 +260,25 @@ class AuditEntry:
 
 
 @dataclass
+class Solution:
+    """Edits that `solve` has run. `name` is their file: `fix.diff`, or `choice_1.diff` and so on if intent decides."""
+
+    name: str
+    edits: list[str]
+    evidence: str  # what was checked, and what they would train
+    diff: str
+
+
+@dataclass
+class Attempt:
+    """One edit that `solve` has tried, and what came of it."""
+
+    edit: str
+    result: str
+    passed: bool = False
+
+
+@dataclass
 class Report:
     """Everything that a run found and measured.
 
@@ -287,6 +306,8 @@ class Report:
     memory: Memory | None = None
     savings: list[Saving] = field(default_factory=list)
     diff_root: str = ""  # the folder that the diff's paths start from
+    solutions: list[Solution] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
 
     def __str__(self) -> str:
         from lightning_inplace.output.summary import summarize

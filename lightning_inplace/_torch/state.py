@@ -82,3 +82,8 @@ def place_mode(mode: TorchFunctionMode, on: bool) -> bool:
 # The value is visible on each thread that the engine uses for a backward pass that begins while it is set.
 hand_to_engine = partial(set_value, _BACKWARD_KEY)
 handed_value = partial(get_value, _BACKWARD_KEY)
+
+
+def is_mutating(operator: Any) -> bool:
+    """For an operator as a dispatch mode is given it."""
+    return bool(operator._schema.is_mutable)

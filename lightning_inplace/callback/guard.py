@@ -162,6 +162,8 @@ class EnvironmentGuard(InplaceGuard):
 
 def _chosen(trainer: Trainer) -> InplaceGuard | None:
     """The one guard that runs. An explicit one wins, even if it is disabled."""
+    if environment.is_trial():
+        return None
     guards = [callback for callback in trainer.callbacks if isinstance(callback, InplaceGuard)]  # type: ignore[attr-defined]
     if explicit := [guard for guard in guards if not isinstance(guard, EnvironmentGuard)]:
         return next((guard for guard in explicit if guard.enabled), None)

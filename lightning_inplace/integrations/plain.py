@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from lightning_inplace import environment
 from lightning_inplace.diagnosis.conflicts import open_silent
 from lightning_inplace.errors import InplaceError, is_inplace_error, shortened
 from lightning_inplace.integrations.loop import Loop
@@ -51,6 +52,8 @@ class Tracker:
     def __enter__(self) -> "Tracker":
         if self._is_running:
             raise RuntimeError("this tracker is already running")
+        if environment.is_trial():
+            return self
         try:
             self._is_running, self._thread = True, get_ident()
             end_listeners.append(self._hear_of_inner_run)

@@ -10,7 +10,7 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import time_ns
@@ -20,7 +20,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_inplace.options import absolute_folder
 
-REPORT, DIFF = "report.json", "fix.diff"
+REPORT = "report.json"
+DIFF = "fix.diff"
+CHOICES = ("choice_1.diff", "choice_2.diff", "choice_3.diff")
 _MARKER = re.compile(r"\.run-\d{20}-[0-9a-f]{8}")
 # The names that `EventFile` gives. The folder may hold the user's own event files too.
 _OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d{10}\..*\.\d+\.[0-9a-f]{8}(\.\d{8})?")
@@ -36,20 +38,23 @@ class Folder:
     _diff: bytes = b""
     _aside: "Folder | None" = None  # where the files go once someone else's has one of their names
 
-    def write(self, report: bytes, diff: bytes) -> str:
+    def write(self, report: bytes, diff: bytes, choices: Sequence[bytes] = ()) -> str:
         """Returns where they went. With no content there is to be no file: an earlier diff would leave a fault in."""
         self._move_if_taken()
         if self._aside is None:
-            own, has_others = _files_in(self.path, (self._diff, diff))
-            if has_others:
+            own, others = _files_in(self.path, (self._diff, diff))
+            if others & {REPORT, DIFF, *CHOICES[: len(choices)]}:
                 self._aside = Folder(_claim_first(_runs_in(f"{self.path}/inplace"), self.marker), self.marker)
                 _remove(self.path, own)
         if self._aside is not None:
-            return self._aside.write(report, diff)
+            return self._aside.write(report, diff, choices)
         self._diff = diff
         write_file(f"{self.path}/{DIFF}", diff)
+        for name, choice in zip(CHOICES, choices, strict=False):
+            write_file(f"{self.path}/{name}", choice)
         write_file(f"{self.path}/{REPORT}", report)
-        return self.write(report, diff) if self._move_if_taken() else self.path  # a newer run may have come meanwhile
+        # A newer run may have come meanwhile.
+        return self.write(report, diff, choices) if self._move_if_taken() else self.path
 
     def release(self) -> None:
         """Leaves nothing of this run."""
@@ -124,23 +129,30 @@ def write_file(url: str, content: bytes) -> None:
         filesystem.pipe_file(path, content)
 
 
-def _diff_in(report: bytes) -> str | None:
-    """None unless this is a report as we write it."""
-    with suppress(KeyError, ValueError, RecursionError):
+def _diffs_in(report: bytes) -> dict[str, str] | None:
+    """Their texts, by the names of their files. None unless this is a report as we write it."""
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
         if report.startswith(b'{\n "conflicts": ') and "format_version" in (fields := json.loads(report)):
-            return str(fields["diff"])
+            return {DIFF: str(fields["diff"])} | {
+                each["name"]: str(each["diff"]) for each in fields.get("solutions", ())
+            }
     return None
 
 
-def _files_in(url: str, own_diffs: Collection[bytes] = ()) -> tuple[dict[str, bytes], bool]:
-    """Our report and diff in a folder, and whether anyone else's file has one of those names."""
-    found = {name: _read(f"{url}/{name}") for name in _names_in(url) if name in (REPORT, DIFF)}
-    diff, text = found.get(DIFF, b""), _diff_in(found.get(REPORT, b""))
-    # The file has the source's own encoding.
-    is_own_diff = diff in own_diffs or (text and diff.decode("ascii", "ignore") == re.sub(r"[^\0-\x7f]", "", text))
-    is_own = {DIFF: diff and is_own_diff, REPORT: text is not None}
-    own = {name: content for name, content in found.items() if is_own[name]}
-    return own, own != found
+def _files_in(url: str, own_diffs: Collection[bytes] = ()) -> tuple[dict[str, bytes], set[str]]:
+    """Our report and diffs in a folder, and which of those names anyone else's files have."""
+    found = {name: _read(f"{url}/{name}") for name in _names_in(url) if name in (REPORT, DIFF, *CHOICES)}
+    texts = _diffs_in(found.get(REPORT, b""))
+
+    def is_own(name: str, content: bytes) -> bool:
+        if name == REPORT:
+            return texts is not None
+        # The file has the source's own encoding.
+        text = re.sub(r"[^\0-\x7f]", "", (texts or {}).get(name, ""))
+        return bool(content) and (content in own_diffs or (bool(text) and content.decode("ascii", "ignore") == text))
+
+    own = {name: content for name, content in found.items() if is_own(name, content)}
+    return own, found.keys() - own.keys()
 
 
 def _events_in(url: str) -> dict[str, bytes]:

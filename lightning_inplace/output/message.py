@@ -1,15 +1,19 @@
 """The text of errors, warnings and patch notices."""
 
+import os
 import re
+import shlex
+import sys
 import textwrap
 import unicodedata
 from collections.abc import Iterable
 
+from lightning_inplace.origins import is_users
 from lightning_inplace.output.comparison import standing
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.repeats import fold_patches
 from lightning_inplace.report import Conflict, Frame, Kind, Patch, Report, Site
-from lightning_inplace.text import location, plural, printable, site_heading, size
+from lightning_inplace.text import location, plural, printable, short_path, site_heading, size
 
 WIDTH = 116
 MARGIN = " " * 11
@@ -19,18 +23,29 @@ _VERBS: dict[str, str] = {Kind.SHAPE_ONLY: "reshapes it", Kind.SIBLING_VIEW: "wr
 
 
 def error_text(conflicts: list[Conflict], torch_message: str, notes: Iterable[str], safe_sites: int, offer: str) -> str:
-    closing = []
+    is_raised = any(not conflict.silent for conflict in conflicts)
+    closing = [f"  solve    {printable(command)}"] if is_raised and (command := solve_command()) else []
     if safe_sites:
         were = "was" if safe_sites == 1 else "were"
-        closing += _labelled("leave", f"{plural(safe_sites, 'other in-place use')} {were} safe in this step")
+        closing += labelled("leave", f"{plural(safe_sites, 'other in-place use')} {were} safe in this step")
     for note in notes:
-        closing += _labelled("note", note)
+        closing += labelled("note", note)
     parts = [describe(conflicts, offer), "\n".join(closing), torch_message and f"In PyTorch's words: {torch_message}"]
     return "\n\n".join(filter(None, parts))
 
 
+def solve_command() -> str:
+    """The command that would solve this program. Empty in a notebook, under pytest, or at a prompt."""
+    main = vars(sys.modules["__main__"])
+    if not (is_users(file := main.get("__file__") or "") and os.path.exists(file)):
+        return ""
+    spec = main.get("__spec__")
+    target = ["-m", spec.name.removesuffix(".__main__")] if spec and spec.name != "__main__" else [short_path(file)]
+    return shlex.join(["lightning-inplace", "solve", *target, *sys.argv[1:]])
+
+
 def with_notes(text: str, notes: Iterable[str]) -> str:
-    return "\n".join([text, *(line for note in notes for line in _labelled("note", note))])
+    return "\n".join([text, *(line for note in notes for line in labelled("note", note))])
 
 
 def diagnosis_text(report: Report) -> str:
@@ -39,18 +54,21 @@ def diagnosis_text(report: Report) -> str:
     return f"In-place report: {standing(report)}{findings}"
 
 
-def describe(conflicts: list[Conflict], offer: str = "", with_states: bool = False) -> str:
+def describe(conflicts: list[Conflict], offer: str = "", with_states: bool = False, with_advice: bool = True) -> str:
     """A headline, then each finding with its two source lines and its advice. `offer` is the way to ask for repair."""
 
     def state(finding: Finding) -> str:
         return f"[{finding.state}] " if with_states else ""
 
+    def body(finding: Finding) -> list[str]:
+        return [*_lines_of(finding), *(["", *_advice_on(finding, offer)] if with_advice else [])]
+
     findings = fold(conflicts)
     if len(findings) == 1:
-        return "\n".join([state(findings[0]) + _title(findings[0]), "", *_body(findings[0], offer)])
+        return "\n".join([state(findings[0]) + _title(findings[0]), "", *body(findings[0])])
     lines = [f"{len(findings)} in-place faults"]
     for number, finding in enumerate(findings[:_MOST_IN_FULL], 1):
-        lines += ["", f"{number}. {state(finding)}{_title(finding)}", "", *_body(finding, offer)]
+        lines += ["", f"{number}. {state(finding)}{_title(finding)}", "", *body(finding)]
     if rest := findings[_MOST_IN_FULL:]:
         lines += ["", f"And {len(rest)} more, which the report has in full:"]
         for finding in rest[:_MOST_IN_BRIEF]:
@@ -63,7 +81,7 @@ def patch_text(patches: list[Patch]) -> str:
     lines = []
     for group in fold_patches(patches):
         lines.append(f"  patched  {site_heading(group.first.site, group.modules)}")
-        lines += _labelled("", f"{group.first.description} (keeps {size(group.extra_bytes)} more for backward)")
+        lines += labelled("", f"{group.first.description} (keeps {size(group.extra_bytes)} more for backward)")
     return "\n".join(lines)
 
 
@@ -77,7 +95,7 @@ def _title(finding: Finding) -> str:
     return ("possible: " if finding.first.possible else "") + title + (f" ({', '.join(context)})" if context else "")
 
 
-def _body(finding: Finding, offer: str) -> list[str]:
+def _lines_of(finding: Finding) -> list[str]:
     conflict, tensor = finding.first, finding.first.tensor
     lines = []
     for line in conflict.story:
@@ -94,14 +112,20 @@ def _body(finding: Finding, offer: str) -> list[str]:
     )
     if others := [location(site) for site in writes if location(site) not in shown]:
         more = f" and {len(others) - _MOST_IN_BRIEF} more" if len(others) > _MOST_IN_BRIEF else ""
-        lines += _labelled("also at", ", ".join(others[:_MOST_IN_BRIEF]) + more)
-    lines.append("")
+        lines += labelled("also at", ", ".join(others[:_MOST_IN_BRIEF]) + more)
+    return lines
+
+
+def _advice_on(finding: Finding, offer: str) -> list[str]:
+    conflict, lines = finding.first, []
     if conflict.possible:
-        lines += _labelled("note", "backward stopped before it came to this tensor, and might never read it")
-    lines += _labelled("fix", conflict.advice)
-    if offer and conflict.patchable and conflict.kind != Kind.UNSEEN:
+        lines += labelled("note", "backward stopped before it came to this tensor, and might never read it")
+    lines += labelled("fix", conflict.advice)
+    # A refused write can be repaired only if no later line reads its input, unless that is a piece of a whole.
+    is_sure = conflict.tensor is not None or (conflict.kind == Kind.PROTECTED_VIEW and bool(conflict.story))
+    if offer and conflict.patchable and is_sure and conflict.kind != Kind.UNSEEN:
         cost = f" (keeps up to {size(finding.overwritten_bytes)} more)" if finding.overwritten_bytes else ""
-        lines += _labelled("or", f"let {offer} patch it{cost}")
+        lines += labelled("or", f"let {offer} patch it{cost}")
     return lines
 
 
@@ -147,7 +171,7 @@ def columns(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else not unicodedata.combining(char) for char in text)
 
 
-def _labelled(label: str, text: str) -> list[str]:
+def labelled(label: str, text: str) -> list[str]:
     paragraphs = map(printable, text.splitlines())
     first, *rest = [line for paragraph in paragraphs for line in wrapped(paragraph, WIDTH - len(MARGIN))] or [""]
     return [f"  {label:<8} {first}", *(MARGIN + line for line in rest)]

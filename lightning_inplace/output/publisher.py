@@ -2,7 +2,7 @@
 
 import posixpath
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -44,7 +44,7 @@ class Publisher:
         if monotonic() - self._charted_at > _CHART_SECONDS or len(self._uncharted) >= _MOST_UNCHARTED:
             self._write_charts()
 
-    def publish(self, report: Report, diff: bytes, step: int) -> str | None:
+    def publish(self, report: Report, diff: bytes, step: int, choices: Sequence[bytes] = ()) -> str | None:
         """Returns the path of the folder, if the report was written to it."""
         self.latest_diff = diff
         if self._skips_events and _NO_EVENTS not in report.notes:
@@ -54,7 +54,7 @@ class Publisher:
         written = None
         if self.folder is not None:
             with logging_io_errors(f"write to {self.folder.path}"):
-                written = self.folder.write(report.to_json().encode(), diff)
+                written = self.folder.write(report.to_json().encode(), diff, choices)
         # The tab takes the diff to move with the events, and one that has made way for someone else's file does not.
         announced = self.folder.path if self.folder and written == self.folder.path else ""
         for log in self._logs:

@@ -18,15 +18,16 @@ from lightning_inplace.report import Conflict
 
 _NARROWEST = 40
 _SOURCE_INDENT = 6
-_LABEL = re.compile(r"  (?=[a-z][a-z ]{7} \S)[a-z]+(?: at)? +")
+_LABEL = re.compile(r"  (?=[a-z][a-z \d]{7} \S)[a-z]+(?: at| \d)? +")
 _CARETS = re.compile(r"( +)(\^+)(?: (.*))?")
 _BOLD, _RED, _GREEN, _YELLOW, _BLUE, _CYAN = "1", "1;31", "1;32", "1;33", "1;34", "1;36"
 # As in rustc's errors: red for the line at fault, blue for those that explain it, and green for the way out.
 _STYLES = {
-    **dict.fromkeys(["written", "unseen", "freed", "changed", "failed", "also at"], _RED),
+    **dict.fromkeys(["written", "unseen", "freed", "changed", "failed", "also at", "refused"], _RED),
     **dict.fromkeys(["saved", "computed", "used", "made"], _BLUE),
-    **dict.fromkeys(["fix", "or", "patched", "diff"], _GREEN),
+    **dict.fromkeys(["fix", "or", "patched", "diff", "solve", "checked", "apply", "edited"], _GREEN),
 }
+_DIFF_STYLES = {"---": _BOLD, "+++": _BOLD, "-": "31", "+": "32", "@": "36"}
 _TITLE = re.compile(r"(\S*Inplace(Error|Warning)|lightning-inplace)(:.*)")
 _HEADING = re.compile(r"\d+\. |In-place report:")
 
@@ -41,8 +42,10 @@ def styled(text: str, stream: TextIO) -> str:
     if os.environ.get("NO_COLOR") or not (_is_colour_forced() or (is_window and knows_colour)):
         return "\n".join(lines)
     style = _BOLD
-    for number, line in enumerate(lines):
-        if number == 0 and (title := _TITLE.fullmatch(line)):
+    for number, (line, is_in_diff) in enumerate(zip(lines, _diff_marks(lines), strict=True)):
+        if is_in_diff:
+            lines[number] = _painted(line, _DIFF_STYLES.get(line[:3]) or _DIFF_STYLES.get(line[0], "0"))
+        elif not any(lines[:number]) and (title := _TITLE.fullmatch(line)):
             colour = {"Error": _RED, "Warning": _YELLOW}.get(title[2], _BOLD)
             lines[number] = _painted(title[1], colour) + _painted(title[3], _BOLD)
         elif label := _LABEL.match(line):
@@ -53,6 +56,12 @@ def styled(text: str, stream: TextIO) -> str:
         elif _HEADING.match(line):
             lines[number] = _painted(line, _BOLD)
     return "\n".join(lines)
+
+
+def _diff_marks(lines: list[str]) -> list[bool]:
+    """Which lines are a diff's. One lasts until the next empty line."""
+    marks = accumulate(lines, lambda is_in, line: line.startswith("--- a/") or (is_in and bool(line)), initial=False)
+    return list(marks)[1:]
 
 
 def _painted(text: str, style: str) -> str:
@@ -109,13 +118,15 @@ def _show_uncaught(kind: type[BaseException], error: BaseException, entry: Trace
 def _fitted(lines: list[str], width: int) -> list[str]:
     fitted: list[str] = []
     lines = _unwrapped(lines)
-    for line, following in zip(lines, [*lines[1:], ""], strict=True):
+    for line, following, is_in_diff in zip(lines, [*lines[1:], ""], _diff_marks(lines), strict=True):
         if _CARETS.fullmatch(line):
             continue
         if carets := _CARETS.fullmatch(following):
             fitted += _cropped(line, len(carets[1]), len(carets[2]), carets[3] or "", width)
-        elif line.startswith("  diff ") or re.search(r"\S {2,}\S+ {2,}\S", line):
-            fitted.append(line)  # a command that is to be copied, or a row of a table
+        elif (
+            is_in_diff or line.startswith(("  diff ", "  apply ", "  solve ")) or re.search(r"\S {2,}\S+ {2,}\S", line)
+        ):
+            fitted.append(line)  # a diff, a command that is to be copied, or a row of a table
         else:
             fitted += _hanging(line, width)
     return fitted

@@ -52,16 +52,12 @@ class Step:
         if iteration is not None and iteration.carried_variable:
             # `rows[i] *= 2`, or a slice that was passed in, may as well be data.
             return Lifetime.UNDECIDED if write.to_part and not stores_values(write) else Lifetime.STATE
-        is_table = not is_part and (storage.owner is Owner.BUFFER or stores_results(write))
-        if is_table or is_spelt_as_state(write.place):
+        is_attribute = self.holds([list(vars(module).values()) for module in self._names.modules().values()], storage)
+        takes_values = stores_results(write) or (is_attribute and stores_values(write))
+        if (not is_part and (storage.owner is Owner.BUFFER or takes_values)) or is_spelt_as_state(write.place):
             return Lifetime.STATE
-        attributes = [list(vars(module).values()) for module in self._names.modules().values()]
         is_computed_with = is_read_afterwards(write.place) and not stores_values(write)
-        return (
-            Lifetime.SLICE
-            if is_part and is_computed_with and not self.holds(attributes, storage)
-            else Lifetime.UNDECIDED
-        )
+        return Lifetime.SLICE if is_part and is_computed_with and not is_attribute else Lifetime.UNDECIDED
 
     def holds(self, value: object, storage: Storage) -> bool:
         return any(self._ledger.find(tensor) is storage for tensor in tensors_in(value, depth=5))

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 
 from lightning_inplace._torch.graph import node_number
-from lightning_inplace.diagnosis.carriers import Cause, cause_of
+from lightning_inplace.diagnosis.carriers import Cause, cause_of, stale_path_of
 from lightning_inplace.diagnosis.graph_hints import hints_on
 from lightning_inplace.diagnosis.sites import Sites
+from lightning_inplace.diagnosis.stale_path import StalePath
 from lightning_inplace.run.recorders import Recorders
 from lightning_inplace.tracking import post_mortem
 from lightning_inplace.tracking.faults import freed_faults
@@ -21,6 +22,7 @@ class Evidence:
     """The faults behind one error, the cause of the stale ones, and hints on the saves whose lines are not known."""
 
     faults: list[Fault]
+    path: StalePath | None = None
     cause: Cause | None = None
     hints: list[str] = field(default_factory=list)
 
@@ -42,7 +44,8 @@ def diagnose_failure(
         else:
             evidence.faults = _freed_faults(failed, index, records)
         with records.gaps.guarding("find what carries the stale graph"):
-            evidence.cause = cause_of(evidence.faults, failed, index, records.ledger, records.names)
+            evidence.path = stale_path_of(evidence.faults, failed, index, records.ledger, records.names)
+            evidence.cause = cause_of(evidence.path) if evidence.path else None
     for fault in evidence.faults:
         fault.node = None  # the faults are kept, and a node would keep its whole graph
     return evidence

@@ -22,7 +22,7 @@ from lightning_inplace.repair.patch_set import patches_of
 from lightning_inplace.repair.repairer import Repair
 from lightning_inplace.repair.rules import Rule
 from lightning_inplace.report import AuditEntry, Conflict, Report, Status
-from lightning_inplace.run.diagnosis import diagnose_failure
+from lightning_inplace.run.diagnosis import Evidence, diagnose_failure
 from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.run.patching import Patching
 from lightning_inplace.run.recorders import Recorders
@@ -119,10 +119,15 @@ class Findings:
         self.record([copy(each) for each in distinct(conflicts) if each.identity not in known])
 
     def explain(self, faults: list[Fault], torch_message: str, failed: FailedPass | None) -> InplaceError:
-        """The error for a step that has failed. What was mended earlier in the same pass is part of the diagnosis."""
+        return self.error_for(self.diagnose(faults, torch_message, failed), torch_message)
+
+    def diagnose(self, faults: list[Fault], torch_message: str, failed: FailedPass | None) -> Evidence:
         if self._records.level is not Level.TRACKED:
             self._recorders.label_batch(self._recorders.repairer.data_set.batch)
-        evidence = diagnose_failure(self._recorders, self.sites, faults, torch_message, failed)
+        return diagnose_failure(self._recorders, self.sites, faults, torch_message, failed)
+
+    def error_for(self, evidence: Evidence, torch_message: str) -> InplaceError:
+        """The error for a step that has failed. What was mended earlier in the same pass is part of the diagnosis."""
         faults, is_new = evidence.faults, self.patching.is_new
         mended = [
             repair.fault for repair in self._take_repairs() if repair.fault not in faults and is_new(repair.fault)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from lightning_inplace.report import Report
 
-if TYPE_CHECKING:  # it imports TensorBoard, which a run with no files does not need
+if TYPE_CHECKING:  # they import TensorBoard and torch, which the command leaves to the script
     from lightning_inplace.output.publisher import Publisher
+    from lightning_inplace.repair.repairer import Repairer
 
 # Each is told of every run that ends in this process. That is how a gate hears of a guard or a tracker inside it.
 end_listeners: list[Callable[[Report], None]] = []
@@ -23,6 +24,7 @@ class FrontEnd:
         open_publisher: Claims a folder, on the rank that writes the report. None if there are to be no files.
         on_publish: Called with each report that is written, and the bytes of its diff.
         ignore_option: How to ignore a silent fault, with `{0}` for the pattern.
+        repairer: The class that mends faults, if it is not the usual one.
     """
 
     fix_option: str
@@ -30,3 +32,4 @@ class FrontEnd:
     open_publisher: Callable[[], "Publisher"] | None = None
     on_publish: Callable[[Report, bytes], None] = lambda report, diff: None
     ignore_option: str = 'ignore="{0}"'
+    repairer: "type[Repairer] | None" = None

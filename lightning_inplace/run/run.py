@@ -89,7 +89,7 @@ class Run:
         self.options = options
         self.ranks = Ranks()
         self.records = Records(model, on_new_fault=self.ranks.announce_once)
-        self.recorders = Recorders(options, self.records)
+        self.recorders = Recorders(options, self.records, front_end.repairer)
         self.findings = Findings(options, front_end, self.recorders)
         self.output = Output(front_end, self.ranks)
         self._exchange = Exchange(self.findings, self.ranks, self.output, self.records.gaps, options)

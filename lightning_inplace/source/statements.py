@@ -1,14 +1,12 @@
 """The user's statements behind an operation, and the names through which one statement hands a value to another."""
 
 import ast
-import copy
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lightning_inplace.origins import is_users
 from lightning_inplace.report import Frame
-from lightning_inplace.source.syntax import assignments_in, frame_at, nodes_around
+from lightning_inplace.source.syntax import assignments_in, frame_at, nodes_around, syntax_of
 from lightning_inplace.tracking.places import Instruction, Place
 from lightning_inplace.tracking.positions import Span, span_of
 
@@ -32,35 +30,31 @@ class Statement:
         return next((each for each in self.around if isinstance(each, ast.FunctionDef)), self.around[-1])
 
     @property
+    def function(self) -> str:
+        """The name of its code."""
+        return self.scope.name if isinstance(self.scope, ast.FunctionDef) else "<module>"
+
+    @property
+    def body(self) -> ast.FunctionDef | ast.Module:
+        """All the code that shares its variables."""
+        return self.scope if isinstance(self.scope, ast.FunctionDef) else syntax_of(self.file)
+
+    @property
     def loops(self) -> list[ast.stmt]:
         """Innermost first."""
         return [each for each in self.around if isinstance(each, (ast.For, ast.While)) and each is not self.node]
 
     def frame(self, marked: ast.expr | ast.stmt | None = None) -> Frame:
-        return frame_at(self.file, span_of(marked or self.node), getattr(self.scope, "name", "<module>"))
+        return frame_at(self.file, span_of(marked or self.node), self.function)
+
+    def beside(self, node: ast.stmt) -> "Statement":
+        """A sibling of this statement, or of one that encloses it."""
+        outer = (each for each in self.around if each.lineno < node.lineno <= span_of(each)[1])
+        return Statement(self.file, node, span_of(node), (node, *outer))
 
     def targets(self) -> list[ast.expr]:
         """The variables, attributes and containers that it puts its value into."""
-        match self.node:
-            case ast.Assign(targets):
-                return [leaf for target in targets for leaf in _leaves(target)]
-            case ast.AugAssign(target) | ast.AnnAssign(target):
-                return _leaves(target)
-            case ast.Expr(ast.Call(ast.Attribute(container, method))) if method in _ADDERS:
-                return _leaves(container)
-        return []
-
-    def with_replaced(self, replacements: dict[ast.expr, str]) -> str:
-        """Its source on one line, with some of its expressions written otherwise."""
-        by_span = {span_of(node): text for node, text in replacements.items()}
-
-        class Replacer(ast.NodeTransformer):
-            def visit(self, node: ast.AST) -> ast.AST:
-                text = by_span.get(span_of(node)) if isinstance(node, ast.expr) else None
-                return self.generic_visit(node) if text is None else ast.parse(text, mode="eval").body
-
-        text = ast.unparse(Replacer().visit(copy.deepcopy(self.node)))
-        return re.sub(r"tuple\(\((each.detach\(\) for each in [\w.]+)\)\)", r"tuple(\1)", text)  # as people write it
+        return targets_of(self.node)
 
 
 class Statements:
@@ -74,15 +68,33 @@ class Statements:
         found = []
         for code, offset in reversed(list(place.stack())):
             if (id(code), offset) not in self._known:
-                self._known[id(code), offset] = _statement_at((code, offset)) if is_users(code.co_filename) else None
+                self._known[id(code), offset] = statement_at((code, offset)) if is_users(code.co_filename) else None
             found.append(self._known[id(code), offset])
         return list(dict.fromkeys(filter(None, found)))
 
 
-def _statement_at(instruction: Instruction) -> Statement | None:
+def statement_at(instruction: Instruction) -> Statement | None:
     around = tuple(nodes_around(instruction))
     node = next((each for each in around if isinstance(each, ast.stmt)), None)
     return None if node is None else Statement(instruction[0].co_filename, node, span_of(node), around)
+
+
+def targets_of(statement: ast.AST) -> list[ast.expr]:
+    match statement:
+        case ast.Assign(targets):
+            return [leaf for target in targets for leaf in _leaves(target)]
+        case ast.AugAssign(target) | ast.AnnAssign(target):
+            return _leaves(target)
+        case ast.Expr(ast.Call(ast.Attribute(container, method))) if method in _ADDERS:
+            return _leaves(container)
+    return []
+
+
+def loads_in(tree: ast.AST) -> list[ast.Name | ast.Attribute]:
+    """The variables and attributes that it reads, as `+=` does its target."""
+    updated = [each.target for each in ast.walk(tree) if isinstance(each, ast.AugAssign)]
+    mentions = (each for each in ast.walk(tree) if isinstance(each, (ast.Name, ast.Attribute)))
+    return [each for each in mentions if isinstance(each.ctx, ast.Load) or each in updated]
 
 
 def holders_of(statements: list[Statement]) -> set[str]:

@@ -103,7 +103,7 @@ def install(native):
         _initialized=True,
         _cached_device_count=DEVICE_COUNT,
         _exchange_device=exchange_device,
-        _maybe_exchange_device=exchange_device,
+        _maybe_exchange_device=lambda index: exchange_device(index),
         _get_device_properties=lambda index: PROPERTIES,
         default_generators=generators,
         current_stream=stream_of,

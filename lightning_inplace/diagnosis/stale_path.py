@@ -1,19 +1,25 @@
 """Finds the statements, and the names in them, through which a stale value reaches the failing loss."""
 
 import ast
+import re
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from lightning_inplace._torch.tensors import node_of, tensors_in
-from lightning_inplace.diagnosis.cuts import Cut, Edge, LossGraph
-from lightning_inplace.diagnosis.live_names import LiveNames
-from lightning_inplace.source.statements import Statement, Statements, containers_in, holders_of, key_of, uses_of
-from lightning_inplace.source.syntax import syntax_of
+from lightning_inplace.diagnosis.cuts import Cut, Edge, LossGraph, stepped_since, weight_ids
+from lightning_inplace.diagnosis.live_names import Holder, LiveNames
+from lightning_inplace.source.statements import Statement, Statements, holders_of, key_of, loads_in, uses_of
+from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.places import Place
+from lightning_inplace.tracking.records import Write
 
 _MOST_EDGES = 2000
-_MOST_USES = 6
+_NAME_OF_AN_OLD_VALUE = re.compile(r"(?<![a-z])(old|prev|previous|last|target|ref|anchor|before)s?(?![a-z])")
 SEVERAL_VALUES = (ast.List, ast.Tuple, ast.ListComp, ast.GeneratorExp)
 
 
@@ -38,26 +44,140 @@ class Use:
     place: Place = field(compare=False)
 
 
-class Handover:
-    """One cut of the graph, in the user's own lines and names."""
+class StalePath:
+    """One cut of the graph, in the user's own lines and names. It holds live values, so it must not be kept.
 
-    def __init__(
-        self, staleness: Staleness, graph: LossGraph, stale: set[Any], cut: Cut, live: LiveNames, batch_start: int
-    ) -> None:
-        self.staleness, self.graph, self.cut = staleness, graph, cut
-        self.live, self.batch_start = live, batch_start
+    Attributes:
+        stale: The nodes that cannot run.
+        tainted: Those, and all that were computed from them.
+        spoiled_at: The serial number by which they had become stale.
+        has_stepped: An optimizer has stepped since they were made. With no optimizer, a write to a weight counts.
+        uses: Where the loss takes the stale values in.
+        computing: The statements that made the stale nodes.
+    """
+
+    def __init__(self, staleness: Staleness, graph: LossGraph, cut: Cut, live: LiveNames, ledger: Ledger) -> None:
+        self.staleness = staleness
+        self.graph = graph
+        self.cut = cut
+        self.live = live
+        self.ledger = ledger
         self.statements = Statements()
         self.failed = self.statements.of(staleness.failed)
-        self.stale, self.tainted = stale, graph.above(stale)
+        self.stale = staleness.nodes & graph.children.keys()
+        self.tainted = graph.above(self.stale)
+        self.has_stepped = bool(stepped_since(graph, self.stale, ledger) or (not cut.trained and self._written_weights))
+        is_earlier = cut.is_from_earlier_batch or not staleness.spoilers
+        self.spoiled_at = ledger.batch_start if is_earlier else max(place.serial for place in staleness.spoilers)
         self._spans: dict[tuple[int, int], list[Statement]] = {}
         self._first_use = min((each.serial for each in graph.places_of(user for user, _ in cut.edges)), default=0)
-        uses = [self._use_of(edge) for edge in self._edges_between_statements()[:_MOST_EDGES]]
-        self.are_uses_complete = bool(uses) and None not in uses and len(cut.edges) <= _MOST_EDGES
-        self.uses = list(dict.fromkeys(filter(None, uses)))
-        # The statements that must run again for the stale part to be new.
+        self.uses = list(dict.fromkeys(filter(None, map(self._use_of, self._edges_between_statements()[:_MOST_EDGES]))))
         sources = [use.source for use in self.uses if use.source] if cut.is_from_earlier_batch else []
         self._home = sources[0].scope if sources else None
-        self.computing = self.lines_of(graph.places_of(stale))
+        self.computing = self.lines_of(graph.places_of(self.stale))
+
+    @cached_property
+    def old(self) -> set[Any]:
+        """The nodes that were made before the stale ones were spoiled."""
+        return self.graph.made_by(self.spoiled_at)
+
+    @cached_property
+    def changed_weights(self) -> list[Tensor]:
+        """Those behind the old part of the graph that have been stepped or written to since."""
+        stepped = weight_ids(stepped_since(self.graph, self.stale, self.ledger)) | self._written_weights.keys()
+        return [
+            each for each in self.graph.weights_in(self.graph.below(self.tainted & self.old)) if id(each) in stepped
+        ]
+
+    @cached_property
+    def _written_weights(self) -> dict[int, Write]:
+        """The latest write by hand to each weight behind the stale nodes, if it came after them. By the weight's id."""
+        made_at = min((place.serial for place in self.graph.places_of(self.stale)), default=0)
+        storages = {id(each): self.ledger.find(each) for each in self.graph.weights_in(self.graph.below(self.stale))}
+        writes = {key: storage.last_write for key, storage in storages.items() if storage and storage.last_write}
+        return {key: write for key, write in writes.items() if write.serial > made_at and not write.place.in_optimizer}
+
+    @cached_property
+    def outdated(self) -> set[Any]:
+        """The old nodes that come from weights which have changed since, whether or not they have saved those."""
+        graph = self.graph
+        ids = set(map(id, self.changed_weights))
+        changed = [node for node, weight in graph.weights.items() if id(weight) in ids]
+        behind = graph.below(self.tainted & self.old)
+        return graph.above(changed if self.staleness.is_freed else [*changed, *self.stale]) & behind & self.old
+
+    @cached_property
+    def holders(self) -> list[Holder]:
+        """The variables and attributes that carry a value from one batch to the next, the plainest first."""
+        users = {place.call_site: place for place in self.graph.places_of(user for user, _ in self.cut.edges)}
+        using = [statement for place in users.values() for statement in self.statements.of(place)]
+        read = {key_of(each) for statement in using for each in loads_in(statement.node)}
+        made = {node for _, node in self.cut.edges}
+        ways = set(map(self._way_to, made))
+
+        def is_carried(holder: Holder, node: Any) -> bool:
+            """By now the holder may have this batch's value."""
+            return node in made or self._way_to(node) in ways or (holder.key in read and node in self.tainted)
+
+        found = self.live.holders_of(is_carried, self.driven_statement()) if self.cut.is_from_earlier_batch else []
+        stores = [each for each in found if isinstance(each.value, (list, deque)) and not made.isdisjoint(each.nodes())]
+        found = stores or found
+        return (
+            [each for each in found if each.key in read] or stores or [each for each in found if each.owner is not None]
+        )
+
+    @cached_property
+    def is_carried_on(self) -> bool:
+        """True if this loss also has this batch's own value from the line that made the old one."""
+        return self.is_state or self._is_made_again_in(self.graph.children.keys() - self.old)
+
+    @cached_property
+    def is_state(self) -> bool:
+        """True for a value that each batch computes from the last one's, or for a list that each adds to."""
+        new = self.graph.children.keys() - self.old
+        for holder in self.holders:
+            nodes = set(holder.nodes())
+            if nodes & new and nodes & self.tainted:
+                return True
+        return self._is_made_again_in(new & self.tainted)
+
+    def _is_made_again_in(self, nodes: set[Any]) -> bool:
+        ways = {self._way_to(made) for _, made in self.cut.edges} if self.cut.is_from_earlier_batch else set()
+        return bool(ways) and any(self._way_to(node) in ways for node in nodes - self.graph.weights.keys())
+
+    def _way_to(self, node: Any) -> object:
+        """Equal for the nodes that one operation has made, reached through the same lines."""
+        place = self.graph.index.place_of(node)
+        return node if place is None else (place.key, *self.statements.of(place))
+
+    def driven_statement(self) -> Statement | None:
+        """If a framework calls backward, the outermost statement of the step that it has called."""
+        places = self.graph.places_of(user for user, _ in self.cut.edges)
+        using = self.statements.of(places[0]) if places else []
+        return using[len(self.failed)] if using[: len(self.failed)] == self.failed != using else None
+
+    def why_old_may_be_meant(self) -> str:
+        """Why the author may want the values from before the change, if there is any sign of that."""
+        graph, staleness = self.graph, self.staleness
+        writers = [write.place for write in self._written_weights.values()] if self.cut.trained else []
+        writers += [] if staleness.is_freed else staleness.spoilers
+        if not all(place.in_optimizer or place.op.startswith(("clamp", "clip")) for place in writers):
+            return "something other than an optimizer's step changes the weights, and the old ones may be meant"
+        weights = graph.below(self.stale) & graph.weights.keys()
+        later_uses = [user for weight in weights for user in graph.parents[weight] if user not in self.old]
+        if (graph.above(later_uses) & self.tainted) - graph.sum_of_terms():
+            return "the loss compares old weights with new ones, so the old ones may be meant"
+        lines = self.lines_of(graph.places_of(self.tainted & self.old))
+        names = [ast.unparse(target) for line in lines for target in line.targets()]
+        if name := next(filter(_NAME_OF_AN_OLD_VALUE.search, names), None):
+            return f"the name `{name}` suggests that the old value is meant"
+        later = self.run_between(self.spoiled_at, staleness.failed.serial)
+        later_text = "\n".join(ast.unparse(each.around[0]) for each in later if each not in lines)
+        later_text += "\n".join(ast.unparse(each.node) for each in later if each not in lines and each.targets())
+        values = [line.node.value for line in lines if isinstance(line.node, ast.Assign)]
+        if not self.cut.is_from_earlier_batch and any(ast.unparse(value) in later_text for value in values):
+            return "the script computes the same thing again after the step, so the old value may be meant"
+        return ""
 
     def live_targets(self, targets: list[str]) -> list[str]:
         """Of `a, b = losses()`, those that the failing loss was computed from."""
@@ -112,7 +232,7 @@ class Handover:
                 keys -= self._assigned_anew(statement, place)
             is_storing = isinstance(getattr(statement.around[0], "ctx", None), ast.Store)
             running = statement.node if is_storing else statement.around[0]
-            if expressions := uses_of(keys, running) or _updated_target(statement, keys):
+            if expressions := self._narrowed(uses_of(keys, running), statement) or _updated_target(statement, keys):
                 key = key_of(expressions[0])
                 sources = [each for each in computing if key in holders_of([each])]
                 named = [each for each in sources if key in map(key_of, each.targets())]
@@ -122,6 +242,14 @@ class Handover:
                 )
                 return Use(statement, tuple(expressions), source, place)
         return None
+
+    def _narrowed(self, expressions: list[ast.expr], statement: Statement) -> list[ast.expr]:
+        """A call that returns several values makes a holder of each name, but only some may hold the stale part."""
+        return [each for each in expressions if self.nodes_in(each, statement) & self.tainted] or expressions
+
+    def nodes_in(self, expression: ast.expr, statement: Statement) -> set[Any]:
+        """Those of the tensors that the expression stands for now. None are known unless its function is running."""
+        return {node_of(each) for each in tensors_in(self.live.value_in(expression, statement))} - {None}
 
     def run_between(self, first: int, last: int) -> list[Statement]:
         """The statements of the operations between two serial numbers."""
@@ -133,21 +261,13 @@ class Handover:
     def _run_in_batch_before(self, place: Place) -> list[Statement]:
         """The statements that this batch has finished by then."""
         running = self.statements.of(place)
-        return [each for each in self.run_between(self.batch_start, self._first_use) if each not in running]
+        return [each for each in self.run_between(self.ledger.batch_start, self._first_use) if each not in running]
 
     def _assigned_anew(self, statement: Statement, place: Place) -> set[str]:
         """The variables that once held the stale value, but now hold this batch's, as `out` does after `last = out`."""
         finished = (each for each in self._run_in_batch_before(place) if isinstance(each.node, ast.Assign))
         in_reach = (each for each in finished if each.scope is statement.scope)
         return {target.id for each in in_reach for target in each.targets() if isinstance(target, ast.Name)}
-
-    def growing_containers(self) -> list[str]:
-        """The lists that hold this batch's tensors beside the stale ones. To detach them whole would cut off both."""
-        found = []
-        for use in self.uses[:_MOST_USES] if self.cut.is_from_earlier_batch else []:
-            grown = holders_of(self._run_in_batch_before(use.place)) & containers_in(syntax_of(use.statement.file))
-            found += [name_of(each) for each in use.expressions if key_of(each) in grown]
-        return list(dict.fromkeys(found))
 
     def would_cut_too_much(self) -> bool:
         """Whether an expression holds sound tensors of this loss as well as the stale ones."""

@@ -1,0 +1,148 @@
+"""Edits for a value that carries its graph from one batch into the next: it is detached, emptied or set back."""
+
+import ast
+import inspect
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from torch import Tensor
+
+from lightning_inplace.diagnosis.live_names import Holder
+from lightning_inplace.diagnosis.stale_path import StalePath
+from lightning_inplace.fixes import lines
+from lightning_inplace.fixes.edits import Candidate, Edit
+from lightning_inplace.fixes.recompute import end_of_update
+from lightning_inplace.source.statements import Statement, containers_in, key_of, targets_of
+from lightning_inplace.source.syntax import assignments_in, syntax_of
+
+_RESETS = re.compile("reset|clear|init_hidden|init_state|zero_state")
+_MOST_HOLDERS = 8
+_FORGETS = "the values of earlier batches are no longer used"
+
+
+def carried_candidates(path: StalePath) -> Iterator[Candidate]:
+    """For each running function that can reach the holders, innermost first."""
+    for number, (statement, group) in enumerate(groupby(path.holders, key=lambda holder: holder.statement)):
+        holders = list(group)[:_MOST_HOLDERS]
+        if number and (holders[0].owner is not None or isinstance(holders[0].value, (list, deque))):
+            break  # it is the same object, by a longer way
+        names = ", ".join(f"`{holder.spelling}`" for holder in holders[:3])
+        is_driven = statement == path.driven_statement()
+        when = "at the start of each step" if is_driven else "after each step"
+        keeps = "Their values go on" if len(holders) > 1 else "Its values go on"
+        cut = f"{keeps} into the next batch as constants, and no gradient flows back into earlier batches."
+        detaching = [
+            Candidate(f"detach what goes into {names}", tuple(_detached_at_store(path, holders)), meaning=cut),
+            Candidate(
+                f"detach {names} {when}", _added(statement, holders, is_driven, _detaching(holders)), meaning=cut
+            ),
+        ]
+        is_list = isinstance(holders[0].value, (list, deque)) and holders[0].key in _grown_keys(path)
+        summary = f"empty {names} {when}" if is_list else f"reset {names} {when}"
+        texts = _emptying(holders, _grown_keys(path)) if is_list else _resetting(holders)
+        meaning = f"Each update starts anew, and {_FORGETS}."
+        reset = Candidate(summary, _added(statement, holders, is_driven, texts), meaning=meaning, doubt=_FORGETS)
+        is_sum = all(made in path.graph.sum_of_terms() for _, made in path.cut.edges)
+        yield from [reset, *detaching] if is_list or is_sum else [*detaching, reset]
+
+
+def _added(statement: Statement, holders: list[Holder], is_driven: bool, texts: Sequence[str]) -> tuple[Edit, ...]:
+    """No line of the user's follows a framework's step, so there the edit opens the next one."""
+    if not texts or isinstance(statement.node, ast.Return):
+        return ()
+    if is_driven:
+        body = statement.body
+        return (lines.inserted_before(statement.file, body.body[ast.get_docstring(body) is not None], texts),)
+    last = end_of_update(statement, holders[0].key).node
+    return (lines.inserted_after(statement.file, last, texts),) if lines.has_own_lines(statement.file, last) else ()
+
+
+def _detaching(holders: list[Holder]) -> list[str]:
+    texts = []
+    for holder in holders:
+        before, after = lines.around_to_detach(holder.value)
+        text = f"{holder.spelling} = {before}{holder.spelling}{after}"
+        # A state often starts as None or 0, and some batches may leave it so.
+        values = [value for target, value in _assignments_of(holder) if isinstance(value, ast.Constant)]
+        if values and (holder.owner is not None or holder.statement.function != "<module>"):
+            is_none = all(each.value is None for each in values)
+            test = f"{holder.spelling} is not None" if is_none else f'hasattr({holder.spelling}, "detach")'
+            text = lines.under(holder.statement.file, f"if {test}:", [text])
+        texts.append(text)
+    return texts
+
+
+def _detached_at_store(path: StalePath, holders: list[Holder]) -> Iterator[Edit]:
+    """Only where one function first reads the holder and then stores into it, so this batch keeps its gradient."""
+    places = path.graph.places_of(user for user, _ in path.cut.edges)
+    for statement in path.statements.of(places[0]) if places else []:
+        for store in (each for each in ast.walk(statement.body) if isinstance(each, (ast.Assign, ast.Expr))):
+            keys = {key_of(target) for target in targets_of(store)} & {holder.key for holder in holders}
+            mentions = [
+                each for each in ast.walk(statement.body) if isinstance(each, ast.expr) and key_of(each) in keys
+            ]
+            if not keys or store.lineno <= statement.span[1] or any(each.lineno > store.lineno for each in mentions):
+                continue
+            value = (
+                store.value.args[-1]
+                if isinstance(store, ast.Expr) and isinstance(store.value, ast.Call)
+                else store.value
+            )
+            items = value.elts if isinstance(value, (ast.List, ast.Tuple)) else [value]
+            for item in (each for each in items if isinstance(each, ast.Name)):
+                yield from lines.detached(statement.file, item, path.live.value_in(item, statement))
+
+
+def _grown_keys(path: StalePath) -> set[str]:
+    places = {place.key: place for place in path.graph.places_of(path.tainted)}.values()
+    files = {statement.file for place in places for statement in path.statements.of(place)}
+    return {key for file in files for key in containers_in(syntax_of(file))}
+
+
+def _emptying(holders: list[Holder], grown: set[str]) -> list[str]:
+    """Lists that grow in step with it, as rewards do with log-probabilities, must stay as long as it."""
+    spellings = []
+    for holder in (each for each in holders if isinstance(each.value, (list, deque))):
+        prefix = holder.spelling.removesuffix(holder.key.lstrip("."))
+        for name, value in holder.siblings.items():
+            is_alike = isinstance(value, (list, deque)) and len(value) == len(holder.value)
+            if is_alike and (name if holder.owner is None else f".{name}") in grown:
+                spellings.append(prefix + name)
+    return [f"{spelling}.clear()" for spelling in dict.fromkeys(spellings)]
+
+
+def _resetting(holders: list[Holder]) -> list[str]:
+    """By the owner's own method, or else by the assignment that first set the holder. Empty unless each has one."""
+    texts = [_reset_call(holder) or _first_assignment(holder) for holder in holders]
+    return list(dict.fromkeys(texts)) if all(texts) else []
+
+
+def _reset_call(holder: Holder) -> str:
+    for name, method in inspect.getmembers(type(holder.owner), inspect.isfunction):
+        code = method.__code__
+        needs_arguments = code.co_argcount - len(method.__defaults__ or ()) > 1
+        if _RESETS.search(name) and holder.key[1:] in code.co_names and not needs_arguments:
+            return f"{holder.spelling.removesuffix(holder.key)}.{name}()"
+    return ""
+
+
+def _first_assignment(holder: Holder) -> str:
+    for _, value in _assignments_of(holder):
+        names = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)}
+        is_running = any(
+            isinstance(holder.siblings.get(name), Tensor) and holder.siblings[name].grad_fn for name in names
+        )
+        if holder.owner is None and value.lineno < holder.statement.span[0] and not is_running:
+            return f"{holder.spelling} = {ast.unparse(value)}"
+        if holder.owner is not None and names <= {"torch"}:
+            return f"{holder.spelling} = {ast.unparse(value)}"
+    return ""
+
+
+def _assignments_of(holder: Holder) -> list[tuple[ast.expr, ast.expr]]:
+    code = getattr(type(holder.owner).__init__, "__code__", None)
+    tree = holder.statement.body if holder.owner is None or code is None else syntax_of(code.co_filename)
+    pairs = (pair for pair in assignments_in(tree) if key_of(pair[0]) == holder.key)
+    return sorted(pairs, key=lambda pair: pair[1].lineno)
