@@ -13,7 +13,6 @@ from lightning_inplace.source.program import Program
 from lightning_inplace.source.readers import scope_of
 from lightning_inplace.source.source_file import Unprovable
 from lightning_inplace.source.syntax import assignments_in
-from lightning_inplace.tracking.positions import position
 
 SWITCH = "{}.inplace = False"
 COPY = "copy_saved_tensors({})"
@@ -56,9 +55,9 @@ def _holders(program: Program, module: str, sightings: list[Sighting]) -> Iterat
     for sighting in sightings:
         # The shortest name is that of the whole model.
         for index, variable, name in sorted(sighting.models, key=lambda each: len(each[2])):
-            code, offset = sighting.frames[index]
-            if is_users(code.co_filename) and (not name or f"{module}.".startswith(f"{name}.")):
-                node = program.file(code.co_filename).node_at(position(code, offset))
+            instruction = sighting.frames[index]
+            if is_users(instruction[0].co_filename) and (not name or f"{module}.".startswith(f"{name}.")):
+                node = program.node_run_by(instruction)
                 yield from _last_assignment(program, variable, scope_of(program, node), node) if node else ()
 
 

@@ -49,7 +49,9 @@ def ranked(program: Program, case: Case, sightings: list[Sighting]) -> tuple[Can
     firsts = list({fault.writes[0].place.key: fault.writes[0] for fault in case.faults}.values())
     away = _away(program, case, firsts, redirects)
     other = next((each for each in away if each.is_other_reading), None)
-    keeping = _keeping(program, case, bool(away), has_readers=other is not None or not away)
+    keeping = _keeping(
+        program, case, redirects.sightings_of(firsts[0]), bool(away), has_readers=other is not None or not away
+    )
     proved = [case.proved] if case.proved else []
     switched = _attempt(lambda: _switched_in_a_loop(program, firsts, redirects))
     # A doubtful one comes first only to learn whether the other reading trains otherwise. One of those is enough.
@@ -83,7 +85,7 @@ def _away(program: Program, case: Case, firsts: list[Write], redirects: Redirect
         later += split_behind(program, firsts[0])[2] if not case.hazards else []
         is_piece = not case.hazards
     writes = {write.place.key: write for write in (*firsts, *later)}
-    options = {key: redirects.of(write)[:_MOST_OF_A_KIND] for key, write in writes.items()}
+    options = {key: redirects.of(write, case.hazards)[:_MOST_OF_A_KIND] for key, write in writes.items()}
     alone = _in_step(options[write.place.key] for write in firsts)
     together = _in_step(filter(None, options.values()))[:1] if alone and len(writes) > len(firsts) else []
     # `w.mul_(2).tanh_()` needs only its first call changed.
@@ -91,12 +93,14 @@ def _away(program: Program, case: Case, firsts: list[Write], redirects: Redirect
     return [*together, *alone] if is_piece and not is_one_line else [*alone[:1], *together, *alone[1:]]
 
 
-def _keeping(program: Program, case: Case, has_other_use: bool, has_readers: bool) -> list[Candidate]:
+def _keeping(
+    program: Program, case: Case, sightings: list[Sighting], has_other_use: bool, has_readers: bool
+) -> list[Candidate]:
     """Those in which the write still reaches all that it does as written."""
     fault = case.faults[0]
     if not case.hazards:
         slices = _attempt(lambda: likely_slices(program, fault))
-        return slices + _attempt(lambda: ways_through(program, fault, has_other_use))
+        return slices + _attempt(lambda: ways_through(program, fault, sightings, has_other_use))
     options = [clones_for(program, hazard, has_readers)[:_MOST_OF_A_KIND] for hazard in case.hazards]
     return [_with_data(each, case) for each in _in_step(options)]
 

@@ -12,19 +12,22 @@ from torch.nn import functional
 
 from lightning_inplace.fixes import spelling
 from lightning_inplace.fixes.edits import Candidate, Edit
-from lightning_inplace.fixes.overwrites import OUT_OF_PLACE, SET_FLAG, TO_A_COPY
+from lightning_inplace.fixes.overwrites import OUT_OF_PLACE, SET_FLAG, TO_A_COPY, Hazard
+from lightning_inplace.fixes.refusals import MAY_LAST
 from lightning_inplace.fixes.switches import inplace_argument, likely_flags
+from lightning_inplace.origins import is_users
 from lightning_inplace.report import Frame
-from lightning_inplace.source.aliases import Sighting
+from lightning_inplace.source.aliases import OPTIMIZED, Sighting
 from lightning_inplace.source.operators import target_of
 from lightning_inplace.source.other_types import dtype_may_vary, other_types
 from lightning_inplace.source.program import Node, Program
-from lightning_inplace.source.readers import Reader, later_reads, path_of, readers_of, scope_of
+from lightning_inplace.source.readers import Reader, idle_callers, later_reads, path_of, readers_of, scope_of
 from lightning_inplace.source.source_file import Unprovable
 from lightning_inplace.text import location
 from lightning_inplace.tracking.records import Write
 
 _MOST_FLAGS = 3
+_MAY_BE_NO_TENSOR = "it may not be a tensor in every step"
 _UNSEEN = "it is not known what else holds the tensor"
 
 
@@ -44,17 +47,24 @@ class Redirects:
         self._program = program
         self._sightings = sightings
         self._is_data = is_data
+        self._running = {program.node_run_by(frame) for each in sightings for frame in each.frames}
 
-    def of(self, write: Write) -> list[Candidate]:
+    def of(self, write: Write, hazards: list[Hazard]) -> list[Candidate]:
+        program, sightings = self._program, self.sightings_of(write)
         found = []
         with suppress(Unprovable):
-            for edits, modules in islice(likely_flags(self._program, write), _MOST_FLAGS * write.by_module_flag):
+            for edits, modules in islice(likely_flags(program, write), _MOST_FLAGS * write.by_module_flag):
                 found.append(self.of_flags(SET_FLAG, edits, modules, write))
-        sightings = self.sightings_of(write)
         with suppress(Unprovable):
-            node = self._program.node_of(write.place)
-            for form in self._forms(node, write, sightings) if node and not write.place.in_stock_module else ():
-                if not self._is_dead(node, form.rebound):
+            node = program.node_of(write.place)
+            if node is None or write.place.in_stock_module:
+                return found
+            if not is_users(program.file_of(node).path):
+                return [*found, *self._at_the_users_call(write, sightings)]
+            # A clone before the statement would be saved and overwritten in the original's stead.
+            saves_too = any(program.happens_within(each.place, program.statement_of(node)) for each in hazards)
+            for form in self._forms(node, write, sightings, bool(hazards)):
+                if not (self._is_dead(node, form.rebound) or (saves_too and form.summary == TO_A_COPY)):
                     found.append(self._judged(form, write, sightings))
         return found
 
@@ -67,10 +77,12 @@ class Redirects:
         """Of every execution of its line, since an edit changes them all."""
         return [each for each in self._sightings if each.place.key[:2] == write.place.key[:2]]
 
-    def _forms(self, node: Node, write: Write, sightings: list[Sighting]) -> Iterator[_Form]:
+    def _forms(self, node: Node, write: Write, sightings: list[Sighting], has_saves: bool) -> Iterator[_Form]:
         program, target = self._program, target_of(node, write.place.op)
         statement = program.statement_of(node)
-        holder = self._holder(target, sightings)
+        holder = _holder(target, sightings)
+        if write.weights and isinstance(holder, ast.Attribute):  # a module's parameter cannot be bound to a result
+            holder = None
         runs = program.runs_at(node)
         # Under no_grad, the result would have no graph.
         if write.is_under_grad or not write.to_activation:
@@ -80,13 +92,38 @@ class Redirects:
                 yield _Form(OUT_OF_PLACE, spelling.expand(program, node, cast), target)
             elif isinstance(node, ast.Call) and (form := self._call(node, write, target, holder, may_widen)):
                 yield form
-        if isinstance(node, ast.Call) and target and not self._is_dropped(node) and not write.by_out:
+        if write.by_out and not has_saves:  # it is refused for its operands, whatever it writes to
+            return
+        if isinstance(node, ast.Call) and target and not self._is_dropped(node):
             yield _Form(TO_A_COPY, spelling.clone(program, target))
         elif holder is not None and isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr)):
-            blocks = [each for each in program.ancestors(statement) if _is_no_grad(each)]
             name = spelling.text_of(program, holder)
-            edits = spelling.insert_before(program, [statement, *blocks][-1], f"{name} = {name}.clone()")  # type: ignore[arg-type]
-            yield _Form(TO_A_COPY, edits, holder, "it may not be a tensor" * (object in other_types(holder, program)))
+            start = self._start_of_block(statement, name, has_saves)
+            edits = spelling.insert_before(program, start, f"{name} = {name}.clone()")
+            yield _Form(TO_A_COPY, edits, holder, _MAY_BE_NO_TENSOR * (object in other_types(holder, program)))
+
+    def _start_of_block(self, statement: ast.stmt, name: str, has_saves: bool) -> ast.stmt:
+        """A clone under no_grad would have no graph. One before a loop is enough, unless each round saves anew."""
+        while isinstance(block := self._program.parents[statement], (ast.With, ast.For)):
+            stores = (each for each in ast.walk(block) if isinstance(getattr(each, "ctx", None), ast.Store))
+            is_loop = isinstance(block, ast.For) and not has_saves
+            if not (is_loop or _is_no_grad(block)) or any(
+                f"{name}[".startswith(f"{ast.unparse(each)}[") for each in stores
+            ):
+                break
+            statement = block
+        return statement
+
+    def _at_the_users_call(self, write: Write, sightings: list[Sighting]) -> Iterator[Candidate]:
+        """For installed code that writes to an argument which the user's line names."""
+        frames = sightings[0].frames if sightings else []
+        frame = next((index for index, (code, _) in enumerate(frames) if is_users(code.co_filename)), None)
+        call = None if frame is None else self._program.node_run_by(frames[frame])
+        if frame is not None and isinstance(call, ast.Call) and not self._is_dropped(call):
+            for argument in (*call.args, *(each.value for each in call.keywords)):
+                if _holds(argument, sightings, frame):
+                    form = _Form(TO_A_COPY, spelling.clone(self._program, argument))
+                    yield self._judged(form, write, sightings, frame)
 
     def _call(
         self, call: ast.Call, write: Write, target: ast.expr | None, holder: ast.expr | None, may_widen: bool
@@ -119,17 +156,6 @@ class Redirects:
             return self._is_dropped(self._program.parents[user])
         return isinstance(user, ast.Expr)
 
-    def _holder(self, target: ast.expr | None, sightings: list[Sighting]) -> ast.expr | None:
-        """The variable, attribute or item that holds the tensor: `rows` for `rows[0]`, unless `rows` is a list."""
-        paths = {alias.path for each in sightings for alias in each.aliases}
-        paths |= {("", *path[1:]) for path in paths if path[0] == "self"}  # a module may go by another name
-        while isinstance(target, (ast.Name, ast.Attribute, ast.Subscript)):
-            path = path_of(target)
-            if isinstance(target, ast.Name) or path in paths or ("", *path[1:]) in paths:
-                return None if any(isinstance(each, ast.Call) for each in ast.walk(target)) else target
-            target = target.value
-        return None
-
     def _is_dead(self, node: Node | None, rebound: ast.expr | None) -> bool:
         """True if the write is all that the line is for, as when it fills an output or updates a caller's tensor."""
         if node is None or not isinstance(rebound, ast.Name):
@@ -141,7 +167,12 @@ class Redirects:
         )
         return not is_bound_here and all(self._program.statement_of(each) is statement for each in reads)
 
-    def _judged(self, form: _Form, write: Write, sightings: list[Sighting]) -> Candidate:
+    def _judged(self, form: _Form, write: Write, sightings: list[Sighting], frame: int = 0) -> Candidate:
+        """The frames inside this one get the copy, and so still see the write."""
+        sightings = [
+            replace(each, aliases=[one for one in each.aliases if one.frame is None or one.frame >= frame])
+            for each in sightings
+        ]
         candidate = Candidate(form.summary, tuple(form.edits), doubt=form.doubt)
         where = location(Frame(write.place.innermost[0].co_filename, write.place.line))
         try:
@@ -152,6 +183,9 @@ class Redirects:
             return replace(candidate, doubt=_UNSEEN, meaning=f"Only the code that uses the result of {where} sees it.")
         if not readers:
             return candidate
+        if write.weights or any(each.name == OPTIMIZED for each in readers):
+            meaning = f"{where} only computes with the weights, and leaves them as they are."
+            return replace(candidate, meaning=meaning, doubt=MAY_LAST, is_other_reading=True)
         file, line, name = readers[0]
         reading = f"{location(Frame(file, line))} reads `{name}`"
         meaning = f"{reading} as it was before the write at {where}."
@@ -162,6 +196,7 @@ class Redirects:
         if sighting.is_expanded:  # no write can have been meant to reach the original
             return []
         readers = readers_of(program, sighting, rebound, self._is_data)
+        readers += idle_callers(program, sighting, self._running)
         if (
             write.to_leaf and rebound is not None
         ):  # the result has no `.grad`, and is not what the next round starts from
@@ -170,6 +205,17 @@ class Redirects:
                 is_gradient = isinstance(each, (ast.Attribute, ast.Call)) and _asks_for_gradient(each, name)
                 readers += [Reader(file.path, each.lineno, name)] if is_gradient else []  # type: ignore[attr-defined]
         return readers
+
+
+def _holder(target: ast.expr | None, sightings: list[Sighting]) -> ast.expr | None:
+    """The variable, attribute or item that holds the tensor: `rows` for `rows[0]`, unless `rows` is a list."""
+    while target is not None and not _holds(target, sightings, 0):
+        target = target.value if isinstance(target, ast.Subscript) else None
+    return None if target is None or any(isinstance(each, ast.Call) for each in ast.walk(target)) else target
+
+
+def _holds(node: ast.expr, sightings: list[Sighting], frame: int) -> bool:
+    return any(alias.is_spelt(path_of(node), frame) for each in sightings for alias in each.aliases)
 
 
 def _asks_for_gradient(node: ast.Attribute | ast.Call, name: str) -> bool:

@@ -7,15 +7,16 @@ from lightning_inplace.diagnosis.kinds import is_flagged, is_in_initialiser, kin
 from lightning_inplace.fixes import spelling
 from lightning_inplace.fixes.edits import Candidate
 from lightning_inplace.report import Kind
+from lightning_inplace.source.aliases import Sighting
 from lightning_inplace.source.operators import target_of
 from lightning_inplace.source.program import Node, Program
 from lightning_inplace.source.readers import block_of
 from lightning_inplace.tracking.records import Fault
 
-_IS_A_CHOICE = "the write may be meant to last, or only to compute with"
+MAY_LAST = "the write may be meant to last, or only to compute with"
 
 
-def ways_through(program: Program, fault: Fault, has_other_use: bool) -> list[Candidate]:
+def ways_through(program: Program, fault: Fault, sightings: list[Sighting], has_other_use: bool) -> list[Candidate]:
     """`has_other_use` says that the line would also make sense out of place."""
     write = fault.writes[0]
     node = program.node_of(write.place)
@@ -23,7 +24,12 @@ def ways_through(program: Program, fault: Fault, has_other_use: bool) -> list[Ca
         return []
     statement = program.statement_of(node)
     if write.to_leaf or "no_grad mode" in fault.refusal:
-        return [_without_grad(program, statement, fault, has_other_use)]
+        cuts_gradient = not sightings or any(each.takes_gradient for each in sightings)
+        is_in_forward = any(code.co_name == "forward" for code, _ in write.place.stack())
+        only_sets_weights = fault.to_parameter and not (is_in_forward or has_other_use)
+        is_step = _is_update(statement) and (".grad" in ast.unparse(statement) or not cuts_gradient)
+        is_sure = is_step or is_in_initialiser(write.place) or (only_sets_weights and not cuts_gradient)
+        return [_without_grad(program, statement, target_of(node, write.place.op), is_sure)]
     if write.by_out and isinstance(node, ast.Call):
         return _by_copy(program, node)
     source = _source_of(node, statement)
@@ -32,22 +38,18 @@ def ways_through(program: Program, fault: Fault, has_other_use: bool) -> list[Ca
     return []
 
 
-def _without_grad(program: Program, statement: ast.stmt, fault: Fault, has_other_use: bool) -> Candidate:
-    place, statements = fault.writes[0].place, [statement]
-    is_update = _is_update(statement)
-    if is_update:  # the lines after it would each be refused in turn
+def _without_grad(program: Program, statement: ast.stmt, target: ast.expr | None, is_sure: bool) -> Candidate:
+    statements = [statement]
+    if _is_update(statement):  # the lines after it would each be refused in turn
         block = block_of(program, statement)
         statements = list(takewhile(_is_update, block[block.index(statement) :]))
     while isinstance(loop := program.parents[statements[0]], ast.For) and loop.body == statements:
         statements = [loop]
     edits = spelling.put_under(program, statements, "with torch.no_grad():")
     edits += spelling.add_import(program, statement, "import torch")
-    is_in_forward = any(code.co_name == "forward" for code, _ in place.stack())
-    is_sure = is_update or is_in_initialiser(place) or not (is_in_forward or has_other_use)
-    target = target_of(program.node_of(place) or statement, place.op)
     name = f"`{ast.unparse(target)}`" if target else "the tensor"
     meaning = f"Each run of line {statement.lineno} changes {name} for good, and no gradient passes through that write."
-    return Candidate("write under no_grad", tuple(edits), meaning=meaning, doubt="" if is_sure else _IS_A_CHOICE)
+    return Candidate("write under no_grad", tuple(edits), meaning=meaning, doubt="" if is_sure else MAY_LAST)
 
 
 def _is_update(statement: ast.stmt) -> bool:

@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_inplace._torch.modules import own_buffers, own_parameters
-from lightning_inplace._torch.tensors import is_dense, overlap
+from lightning_inplace._torch.tensors import has_history, is_dense, overlap
 from lightning_inplace.origins import is_ours, is_plumbing
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
@@ -22,6 +22,7 @@ from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import CallSite, Instruction, Place
 from lightning_inplace.tracking.records import Storage
 
+OPTIMIZED = "param_groups"  # the step in a path from an optimizer to one of its weights
 _MOST_SIGHTINGS = 4  # for each call site
 _MOST_ITEMS = 64  # of each container, which may be a whole data set
 _DEPTH = 3
@@ -42,6 +43,15 @@ class Alias:
     path: tuple[str, ...]
     slot: tuple[int, object]
 
+    def is_spelt(self, path: tuple[str, ...], frame: int) -> bool:
+        """Whether code in that frame reaches it by this path. A module's attribute may have any path to the module."""
+        is_attribute = self.frame is None and self.path[0] == "self"
+        return (
+            path[1 - len(self.path) :] == self.path[1:]
+            if is_attribute
+            else self.path == path and self.frame in (frame, None)
+        )
+
 
 @dataclass(frozen=True)
 class Sighting:
@@ -55,6 +65,7 @@ class Sighting:
     aliases: list[Alias]
     models: list[tuple[int, str, str]]
     is_expanded: bool
+    takes_gradient: bool  # an operand has been computed from weights
 
 
 class Aliases(Observer):
@@ -107,7 +118,10 @@ class Aliases(Observer):
             size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )
         instructions = [(frame.f_code, frame.f_lasti) for frame in frames]
-        self._by_site[place.call_site].append(Sighting(place, instructions, aliases, models, is_expanded))
+        takes_gradient = any(has_history(each) for each in operation.tensors if self._ledger.find(each) is not storage)
+        self._by_site[place.call_site].append(
+            Sighting(place, instructions, aliases, models, is_expanded, takes_gradient)
+        )
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -137,7 +151,7 @@ def _members(value: Any) -> list[tuple[str, object, object]]:
         return [("[]", key, item) for key, item in enumerate(islice(base.__iter__(value), _MOST_ITEMS))]
     if issubclass(kind, Optimizer):
         weights = (each for group in vars(value)["param_groups"] for each in group["params"])
-        return [("param_groups", id(each), each) for each in weights]
+        return [(OPTIMIZED, id(each), each) for each in weights]
     if isinstance(value, Module):
         public = {
             name: each for name, each in vars(value).items() if name not in ("_parameters", "_buffers", "_modules")

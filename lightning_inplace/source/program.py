@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType
 
 from lightning_inplace._torch.modules import is_module_call
-from lightning_inplace.source.source_file import SourceFile, encloses
+from lightning_inplace.source.source_file import SourceFile, Unprovable, encloses
 from lightning_inplace.source.trace import Execution, Outline, Trace, storages_in
 from lightning_inplace.tracking.naming import Names
-from lightning_inplace.tracking.places import Place
+from lightning_inplace.tracking.places import Instruction, Place
 from lightning_inplace.tracking.positions import position
 from lightning_inplace.tracking.records import Storage
 
@@ -52,6 +52,13 @@ class Program:
 
     def node_of(self, place: Place) -> Node | None:
         return self.file(place.innermost[0].co_filename).node_at(position(*place.innermost))
+
+    def node_run_by(self, instruction: Instruction) -> Node | None:
+        """None if its source cannot be read."""
+        try:
+            return self.file(instruction[0].co_filename).node_at(position(*instruction))
+        except Unprovable:
+            return None
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """The node itself comes first."""

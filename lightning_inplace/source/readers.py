@@ -2,14 +2,16 @@
 
 import ast
 from collections.abc import Iterator
+from linecache import getlines
 from typing import NamedTuple
 
+from lightning_inplace.origins import is_users, loaded_files
 from lightning_inplace.source.aliases import Sighting
 from lightning_inplace.source.ownership import HOLD_NO_ALIAS, mentions
 from lightning_inplace.source.program import Node, Program
-from lightning_inplace.source.source_file import encloses
+from lightning_inplace.source.source_file import NO_FILE, Unprovable, encloses
 from lightning_inplace.source.syntax import assignments_in
-from lightning_inplace.tracking.positions import position, span_of
+from lightning_inplace.tracking.positions import span_of
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -28,9 +30,11 @@ class Reader(NamedTuple):
 
 def readers_of(program: Program, sighting: Sighting, rebound: ast.expr | None, is_data: bool) -> list[Reader]:
     """`rebound` is the variable, attribute or item that gets the result. Data is not meant to keep a write."""
-    nodes = [program.file(code.co_filename).node_at(position(code, offset)) for code, offset in sighting.frames]
+    nodes = [program.node_run_by(instruction) for instruction in sighting.frames]
+    if nodes[0] is None:
+        raise Unprovable(NO_FILE)
     own = path_of(rebound) if rebound is not None else ()
-    slots = {each.slot for each in sighting.aliases if each.path == own and each.frame in (0, None)}
+    slots = {each.slot for each in sighting.aliases if each.is_spelt(own, 0)}
     in_loops = [index for index, node in enumerate(nodes) if node and _loops_around(program, node)]
     found = []
     for alias in sighting.aliases:
@@ -49,6 +53,41 @@ def readers_of(program: Program, sighting: Sighting, rebound: ast.expr | None, i
             reads = later_reads(program, node, name, in_one_round) if name.isidentifier() else [node]
             found += [Reader(path, each.lineno, name) for each in reads[:1]]
     return list(dict.fromkeys(found))
+
+
+def idle_callers(program: Program, sighting: Sighting, seen: set[Node | None]) -> Iterator[Reader]:
+    """If the tensor came as an argument, other calls than those `seen` may pass one that they read afterwards."""
+    nodes = [program.node_run_by(instruction) for instruction in sighting.frames]
+    files = [code.co_filename for code, _ in sighting.frames]
+    if sighting.place.in_stock_module and _callee(nodes[0]) == sighting.place.module.rpartition(".")[2]:
+        yield from _reading_callers(program, files[:1], _callee(nodes[0]), 0, "input", seen)
+    for index, (code, _) in enumerate(sighting.frames[:-1]):
+        parameters = [each for each in code.co_varnames[: code.co_argcount] if each not in ("self", "cls")]
+        given = [each.path[0] for each in sighting.aliases if each.frame == index and each.path[0] in parameters]
+        if not given:
+            return
+        # A module is called by the name that its owner has for it.
+        is_module = code.co_name == "forward"
+        callee = _callee(nodes[index + 1]) if is_module else code.co_name
+        others = [files[index + 1]] if is_module else [*files, *loaded_files()]
+        yield from _reading_callers(program, others, callee, parameters.index(given[0]), given[0], seen)
+
+
+def _reading_callers(
+    program: Program, files: list[str], callee: str, index: int, keyword: str, seen: set[Node | None]
+) -> Iterator[Reader]:
+    for path in filter(is_users, dict.fromkeys(files)):
+        if not (callee and any(f"{callee}(" in line for line in getlines(path))):
+            continue
+        for call in ast.walk(program.file(path).tree):
+            if isinstance(call, ast.Call) and _callee(call) == callee and call not in seen:
+                given = [*call.args[index : index + 1], *(each.value for each in call.keywords if each.arg == keyword)]
+                for name in (each.id for each in given if isinstance(each, ast.Name)):
+                    yield from (Reader(path, each.lineno, name) for each in later_reads(program, call, name)[:1])
+
+
+def _callee(node: Node | None) -> str:
+    return path_of(node.func)[-1] if isinstance(node, ast.Call) else ""
 
 
 def path_of(node: ast.expr) -> tuple[str, ...]:
@@ -146,7 +185,7 @@ def _lasting_reader(program: Program, nodes: list[Node | None], name: str, is_at
         for each in ast.walk(file.tree):
             if isinstance(each, ast.expr) and getattr(each, field, "") == name and _reads_value(program, each):
                 return Reader(file.path, each.lineno, ast.unparse(each))
-    return Reader(program.file_of(running[-1]).path, running[-1].lineno, name)
+    return Reader(program.file_of(running[0]).path, running[0].lineno, name)
 
 
 def _loops_around(program: Program, node: ast.AST) -> list[ast.AST]:
