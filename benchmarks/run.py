@@ -8,9 +8,10 @@ import sys
 import alternatives
 import overhead
 import scaling
+import solving
 
 TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -3, -4, -8
-PARTS = ["time", "memory", "alternatives"]
+PARTS = ["time", "memory", "alternatives", "solve"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=40, help="interleaved rounds of the timing table")
@@ -33,6 +34,8 @@ elif arguments.only == "memory":
     scaling.growth_table()
 elif arguments.only == "alternatives":
     alternatives.comparison_table()
+elif arguments.only == "solve":
+    solving.solve_table()
 else:
     for part in PARTS:
         subprocess.run([sys.executable, __file__, "--only", part, "--rounds", str(arguments.rounds)], check=True)

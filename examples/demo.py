@@ -1,4 +1,4 @@
-"""What `make demo` shows: a Lightning model and a plain script, each repaired, with the diff that makes it last."""
+"""What `make demo` shows: a GAN that `solve` mends, and a Lightning model that is repaired as it trains."""
 
 import logging
 import os
@@ -12,11 +12,10 @@ import lightning as L
 import torch
 from transformer_dropout import ShapeClassifier, stretched_clouds
 
-from lightning_inplace import InplaceGuard, Report
+from lightning_inplace import InplaceGuard
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
-PLAIN_SCRIPT = os.path.relpath(Path(__file__).with_name("plain_script.py"))
-PLAIN_FOLDER = "lightning_logs/plain_script"
+GAN = os.path.relpath(Path(__file__).with_name("gan.py"))
 
 
 class Losses(L.Callback):
@@ -28,7 +27,7 @@ class Losses(L.Callback):
 
 
 def repair_lightning_model():
-    heading("1. A Lightning model that fails in backward: Trainer(callbacks=[InplaceGuard(fix=True)])")
+    heading("2. A Lightning model that fails in backward: Trainer(callbacks=[InplaceGuard(fix=True)])")
     torch.manual_seed(0)
     guard, losses = InplaceGuard(fix=True), Losses()
     quiet = {"enable_checkpointing": False, "enable_model_summary": False, "enable_progress_bar": False}
@@ -38,11 +37,10 @@ def repair_lightning_model():
     show_changes(guard.report.diff)
 
 
-def repair_plain_script():
-    arguments = ["--fix", "--dirpath", PLAIN_FOLDER, PLAIN_SCRIPT]
-    heading(f"2. A plain script, unedited: lightning-inplace {' '.join(arguments)}")
+def solve_gan():
+    arguments = ["solve", "--dirpath", "lightning_logs/gan", GAN]
+    heading(f"1. A GAN that fails in its first step: lightning-inplace {' '.join(arguments)}")
     subprocess.run([SCRIPTS / "lightning-inplace", *arguments], check=True)
-    show_changes(Report.load(PLAIN_FOLDER).diff)
 
 
 def show_changes(diff):
@@ -57,7 +55,7 @@ if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)  # keeps its place among the guard's lines, which go to stderr
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning[.]")
+    solve_gan()
     repair_lightning_model()
-    repair_plain_script()
-    heading("3. See both runs, with memory and time for each layer, in TensorBoard's In-place tab")
+    heading("3. See both runs, and the second one's memory and time for each layer, in TensorBoard's In-place tab")
     print(f"{os.path.relpath(SCRIPTS)}/tensorboard --logdir lightning_logs")

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from processes import apply_diff, forked_command
 
 from lightning_inplace import InplaceError, InplaceWarning, Report, track
 
@@ -88,19 +89,18 @@ def test_plain_loop(run):
     assert added_lines(Path("inplace/fix.diff").read_text()) == ["out = out + x"]
 
 
-def test_the_actor_critic_is_not_patched_and_learns_once_the_advice_is_followed(run, capsys):
-    with pytest.raises(InplaceError) as raised:
+@pytest.mark.slow
+def test_the_actor_critic_is_not_patched_and_learns_once_it_is_solved(run, capsys):
+    with pytest.raises(InplaceError):
         run("actor_critic.py")
     failed = Report.load("inplace")
     assert (failed.status, failed.patches) == ("failed", [])
     assert {(each.kind, each.carrier, each.cure) for each in failed.conflicts} == {
         ("optimizer_step", "advantage", "detach")
     }
-    number, edited = re.search(r"actor_critic.py:(\d+)\s+becomes\s+`(.+?)`", str(raised.value)).groups()
-    lines = (EXAMPLES / "actor_critic.py").read_text().splitlines()
-    faulty = lines[int(number) - 1]
-    lines[int(number) - 1] = faulty.replace(faulty.strip(), edited)
-    Path("followed.py").write_text("\n".join(lines))
+    Path("followed.py").write_text((EXAMPLES / "actor_critic.py").read_text())
+    assert forked_command("solve", "--dirpath", "solved", "followed.py")[0] == 0
+    assert "advantage.detach()" in apply_diff("solved/fix.diff")[0]
     run(Path("followed.py").resolve())
     first, last = re.search(r"The mean reward rose from (\S+) to (\S+)", capsys.readouterr().out).groups()
     assert float(first) < 0.4 < 0.8 < float(last)
@@ -142,17 +142,15 @@ def test_the_plain_script_fails_on_its_own():
 
 
 @pytest.mark.slow
-def test_the_demo_repairs_both_programs_and_shows_their_diffs_briefly():
+def test_the_demo_solves_a_gan_and_repairs_a_lightning_model():
     demo = run_in_own_process("demo.py")
     assert demo.returncode == 0, demo.stdout
-    _, lightning, plain, tensorboard = re.split(r"^\d\. ", demo.stdout, flags=re.MULTILINE)
+    _, gan, lightning, tensorboard = re.split(r"^\d\. ", demo.stdout, flags=re.MULTILINE)
+    assert added_lines(gan) == ["fake_scores = discriminator(fakes)"]
     assert added_lines(lightning) == ["self.hidden_dropout = nn.Dropout(0.1, inplace=False)"]
-    assert plain.startswith("A plain script, unedited: lightning-inplace --fix")
-    assert added_lines(plain) == ["hidden = hidden * self.value(x)"]
-    for part in (lightning, plain):
-        first, last = re.search(r"The loss fell from (\S+) to (\S+)", part).groups()
-        assert float(last) < float(first) / 2
+    first, last = re.search(r"The loss fell from (\S+) to (\S+)", lightning).groups()
+    assert float(last) < float(first) / 2
     assert "tensorboard --logdir lightning_logs" in tensorboard
     assert "Traceback" not in demo.stdout
-    assert len(demo.stdout.splitlines()) <= 65
-    assert report().status == Report.load("lightning_logs/plain_script").status == "repaired"
+    assert len(demo.stdout.splitlines()) <= 90
+    assert (report().status, Report.load("lightning_logs/gan").solutions[0].name) == ("repaired", "fix.diff")

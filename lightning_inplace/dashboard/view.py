@@ -75,7 +75,21 @@ def report_view(report: Report, diff: bytes = b"", folder: str = "") -> View:
         "notes": report.notes,
         "diff": report.diff,
         "diff_base64": base64.b64encode(diff).decode(),
-        "apply": _way_to_apply(report.diff_root, folder),
+        "apply": _way_to_apply(report.diff_root, folder, "fix.diff"),
+        "solutions": [
+            {
+                "name": printable(each.name),
+                "edits": list(map(printable, each.edits)),
+                "evidence": printable(each.evidence),
+                "diff": each.diff,
+                "apply": _way_to_apply(report.diff_root, folder, each.name),
+            }
+            for each in report.solutions
+        ],
+        "attempts": [
+            {"edit": printable(each.edit), "result": printable(each.result), "passed": each.passed}
+            for each in report.attempts
+        ],
         "hunks": [asdict(hunk) for hunk in hunks],
         "findings": [_finding(finding, hunks) for finding in findings],
         "layers": _layers(report),
@@ -102,12 +116,12 @@ def report_view(report: Report, diff: bytes = b"", folder: str = "") -> View:
     }
 
 
-def _way_to_apply(root: str, folder: str) -> View:
+def _way_to_apply(root: str, folder: str, name: str) -> View:
     if root and folder and "://" not in folder:
-        command = f"cd {shlex.quote(root)} && git apply {shlex.quote(f'{folder}/fix.diff')}"
+        command = f"cd {shlex.quote(root)} && git apply {shlex.quote(f'{folder}/{name}')}"
         return {"where": "To make it last, run this on the machine that trained:", "command": printable(command)}
     where = f"To make it last, download it to {printable(root) or 'the top of your repository'}, and run this there:"
-    return {"where": where, "command": "git apply fix.diff"}
+    return {"where": where, "command": printable(f"git apply {shlex.quote(name)}")}
 
 
 def _tone(report: Report) -> str:

@@ -51,7 +51,8 @@ def _families(path: StalePath) -> list[Family]:
     if path.is_carried_on:
         return [carried_candidates, _without_graph, _recomputed, _detached_at_use]
     detaching: list[Family] = [_without_graph, _detached_at_use]
-    if path.cut.cure is Cure.RECOMPUTE and path.cut.edges:
+    needs_gradient = path.cut.cure is Cure.RECOMPUTE and path.cut.edges and not _repeats_an_update(path)
+    if needs_gradient and not path.why_old_may_be_meant():
         return [
             _unused_result,
             _detached_earlier,
@@ -61,9 +62,16 @@ def _families(path: StalePath) -> list[Family]:
             _retained,
             *detaching,
         ]
-    first: list[Family] = [_unused_result, _second_forward, *detaching]
+    first: list[Family] = [_unused_result, *detaching]
+    first.insert(1 if path.is_shared_with_another_loss() else len(first), _second_forward)
     first.insert(1 if path.cut.was_passed_over else len(first), _detached_earlier)
     return [*first, _write_moved, _recomputed, _step_moved, _retained]
+
+
+def _repeats_an_update(path: StalePath) -> bool:
+    """True where one line trains a network again on the same input, whose maker has not stepped, as with a critic."""
+    earlier = [path.statements.of(place) for place in path.staleness.spoilers]
+    return path.staleness.is_freed and path.cut.was_passed_over and path.failed in earlier
 
 
 def _detached_at_use(path: StalePath) -> Iterator[Candidate]:
@@ -75,7 +83,7 @@ def _detached_at_use(path: StalePath) -> Iterator[Candidate]:
     for each in (path, StalePath(path.staleness, path.graph, boundary, path.live, path.ledger)):
         graph, edges = each.graph, each.cut.edges
         learners = set(map(id, graph.weights_in(graph.below(graph.roots, without=edges))))
-        if not learners or (waiting and waiting.isdisjoint(learners)):
+        if not learners or (waiting and waiting.isdisjoint(learners) and not _repeats_an_update(path)):
             continue  # the loss would be left with nothing to train
         used = [(use.statement, expression) for use in each.uses for expression in use.expressions]
         used = [pair for pair in used if isinstance(getattr(pair[1], "ctx", ast.Load()), ast.Load)]
@@ -140,8 +148,7 @@ def _without_graph(path: StalePath) -> Iterator[Candidate]:
 def _second_forward(path: StalePath) -> Iterator[Candidate]:
     """An earlier loss needs the graph behind the cut, so this loss gets a forward pass of its own from there."""
     shared = path.graph.above(user for user, _ in path.cut.edges) & path.old
-    is_shared = any(place.read_by not in (None, path.staleness.failed) for place in path.graph.places_of(shared))
-    for forward in forwards_of(path, shared) if is_shared and not path.cut.is_from_earlier_batch else ():
+    for forward in forwards_of(path, shared) if shared and not path.cut.is_from_earlier_batch else ():
         first = _detaching(path, _inputs_of(path, forward, {made for _, made in path.cut.edges}), "")
         if first.edits and (edits := edits_for(path, forward, first.edits, may_move=False)):
             losers = path.live.networks_of(path.cut.losers)

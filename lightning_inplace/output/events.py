@@ -14,6 +14,7 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 from lightning_inplace.output import tables
 from lightning_inplace.output.event_file import EventFile
 from lightning_inplace.output.message import diagnosis_text
+from lightning_inplace.output.solutions import solution_text
 from lightning_inplace.output.tags import ANNOUNCEMENT_TAG, PLUGIN_NAME, REPORT_TAG, Announcement
 from lightning_inplace.report import Layer, Report
 from lightning_inplace.text import printable
@@ -123,10 +124,11 @@ def _choose_charts(layers: list[Layer]) -> dict[str, list[tuple[str, str]]]:
 def _sections(report: Report) -> dict[str, str]:
     """The Text tab sorts by tag, and the diagnosis is to come first. No tag may be a scalar's too."""
     patches = tables.patch_lines(report.patches, _MOST_TEXT_ITEMS)
+    solutions = [solution_text(each, with_diff=not report.diff) for each in report.solutions]
     after_diff = _AFTER_ALTERED_DIFF if re.search("[\t\r]", report.diff) else _AFTER_DIFF
     return {
         "inplace/diagnosis": diagnosis_text(report),
-        "inplace/fix": _paragraphs("\n".join(patches), report.diff and report.diff + after_diff),
+        "inplace/fix": _paragraphs("\n".join(patches), *solutions, report.diff and report.diff + after_diff),
         "inplace/layers": "\n".join(tables.layer_table(report, _MOST_TEXT_ITEMS) if report.layers else []),
         "inplace/notes": _paragraphs(report.error, *report.unchecked, *report.notes),
         "inplace/site_audit": "\n".join(tables.audit_lines(report.audit, _MOST_TEXT_ITEMS)),

@@ -4,10 +4,12 @@ from lightning_inplace.output import tables
 from lightning_inplace.output.comparison import standing
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.memory_text import memory_lines, saving_lines
-from lightning_inplace.report import Report
+from lightning_inplace.output.message import WIDTH, wrapped
+from lightning_inplace.report import Report, Solution
 from lightning_inplace.text import location, plural, printable, site_heading, size
 
 _MOST_ITEMS = 5
+_MOST_ATTEMPTS = 12
 _MOST_LAYERS = 8
 _MOST_SAVINGS = 3
 _MOST_AUDIT_ITEMS = 8
@@ -28,9 +30,12 @@ def sections(report: Report) -> dict[str, list[str]]:
     findings = fold(report.conflicts)
     found = [line for finding in findings[:_MOST_ITEMS] for line in finding_lines(finding)]
     note_lines = [printable(line) for note in report.notes[:_MOST_ITEMS] for line in note.split("\n")]
+    attempts = [] if report.solutions else report.attempts
     every_section = {
         "Error": [printable(line) for line in report.error.splitlines()[:1]],
         "Findings": found + tables.left_out(findings, _MOST_ITEMS, "more finding"),
+        "Edits that solve has run": [line for each in report.solutions for line in _solution_lines(each)],
+        "Edits that it has tried": [printable(f"{each.edit}: {each.result}") for each in attempts[:_MOST_ATTEMPTS]],
         "Patches": tables.patch_lines(report.patches, _MOST_ITEMS),
         "Memory": memory_lines(report.memory) if report.memory else [],
         "What would lower the peak (each by itself)": _saving_lines(report),
@@ -72,6 +77,11 @@ def finding_lines(finding: Finding) -> list[str]:
     if conflict.advice:
         lines.append("  fix      " + printable(conflict.advice.split("\n")[0]))
     return lines
+
+
+def _solution_lines(solution: Solution) -> list[str]:
+    evidence = (f"  {line}" for line in wrapped(printable(solution.evidence), WIDTH - 4))
+    return [printable(f"{solution.name}: {'; '.join(solution.edits)}"), *evidence]
 
 
 def _saving_lines(report: Report) -> list[str]:

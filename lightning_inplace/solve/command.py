@@ -19,7 +19,7 @@ from lightning_inplace.report import Attempt, Conflict, Frame, Report, Site, Sol
 from lightning_inplace.solve.judge import Trials
 from lightning_inplace.solve.sandbox.process import Script, Stopped
 from lightning_inplace.solve.search import Progress, Search
-from lightning_inplace.solve.trial import Outcome
+from lightning_inplace.solve.trial import Mode, Outcome
 from lightning_inplace.solve.versions import Verdict, Version
 from lightning_inplace.text import plural, printable, short_path
 
@@ -47,11 +47,11 @@ def solve(script: Script, dirpath: str | None, timeout: float, applies: bool) ->
     search = Search(trials, printer)
     versions: list[Version] = []
     first, ending = Outcome(), "no edit has passed."
-    _say(f"lightning-inplace: running {printable(script.target)} to find its faults")
+    _say(f"lightning-inplace: running {printable(script.target)} until it fails, for {timeout:g} seconds at most")
     try:
         first = search.diagnose(Version())
         if not (first.problems or first.has_failed or first.report.conflicts):
-            return _end_without_fault(first)
+            return _end_without_fault(first, trials.run(Version(), Mode.PLAIN) if first.met_compiled else first)
         versions = search.solve(Version()) if first.problems else []
     except Stopped as stopped:
         ending = f"nothing is claimed. {stopped}"
@@ -61,9 +61,10 @@ def solve(script: Script, dirpath: str | None, timeout: float, applies: bool) ->
     printer.found(first.report.conflicts, Version())
     is_sure = bool(versions) and versions[0].verdict is not Verdict.CHOICE
     report = _report_of(first, printer.conflicts, search, versions, [DIFF] if is_sure else CHOICES)
+    report.script = os.path.basename(script.target)
     diffs = [version.diff().content for version in versions]
     publisher = new_publisher(dirpath, os.getcwd(), None)
-    folder = publisher.publish(report, diffs[0] if is_sure else b"", 0, [] if is_sure else diffs)
+    folder = publisher.publish(report, diffs[0] if is_sure else b"", report.tracked_batches, [] if is_sure else diffs)
     runs = plural(trials.count, "run")
     if is_sure:
         _show(f"lightning-inplace: solved in {runs} of the script")
@@ -93,7 +94,11 @@ def solve(script: Script, dirpath: str | None, timeout: float, applies: bool) ->
     return 0 if is_sure and not silent and (is_applied if applies else folder) else 1
 
 
-def _end_without_fault(outcome: Outcome) -> int:
+def _end_without_fault(outcome: Outcome, compiled: Outcome) -> int:
+    if compiled.has_failed:
+        _say(_quoted(f"{compiled.details}\n{compiled.error}"))
+        _say("lightning-inplace: no edit was found. The script fails only when it is compiled.")
+        return 1
     checked = plural(outcome.passes, "backward pass")
     if outcome.error:
         _say(_quoted(f"{outcome.details}\n{outcome.error}"))

@@ -120,7 +120,7 @@ class Gradients:
             return
         # A write through `.data` moves no version, so the values are looked at after any step, too.
         is_untouched = gradient is not None and known.gradient == (id(gradient), version_of(gradient))
-        is_untouched &= all(steps == self.steps for _, steps in known.sources.values())
+        is_untouched &= any(steps == self.steps for _, steps in known.sources.values())
         if gradient is None or not (is_untouched or _dense(gradient).any()):
             known.sources.clear()
 

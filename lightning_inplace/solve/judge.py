@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 
 from lightning_inplace.fixes.edits import Candidate, Problem
 from lightning_inplace.solve.record import Record, difference, draws_anew
@@ -14,6 +15,8 @@ from lightning_inplace.solve.versions import Verdict, Version
 _TOLERANCE = 1e-4
 _HALF_TOLERANCE = 1e-2
 _MOST_NOISE = 1e-2
+_SLOWDOWN = 10
+_SPARE_SECONDS = 120
 
 LEAK = "one loss leaves gradient for another loss's step, which may not be meant"
 _NO_GRADIENT = "the code as written gives no gradient to compare with"
@@ -32,7 +35,16 @@ class Trials:
         self._script = script
         self._timeout = timeout
         self._outcomes: dict[object, Outcome] = {}
+        self._longest = 0.0
         self.count = 0
+
+    def try_edit(self, version: Version) -> Outcome:
+        """An edit may make the script hang, so it gets only a few times as long as any run has taken."""
+        timeout, self._timeout = self._timeout, min(self._timeout, _SLOWDOWN * self._longest + _SPARE_SECONDS)
+        try:
+            return self.run(version, Mode.TRACKED)
+        finally:
+            self._timeout = timeout
 
     def run(self, version: Version, mode: Mode, failing_pass: int | None = None, again: bool = False) -> Outcome:
         request = Request(mode, version.least_passes, failing_pass)
@@ -40,7 +52,9 @@ class Trials:
         if key not in self._outcomes:
             self.count += 1
             work = partial(run_trial, self._script, request)
+            began = monotonic()
             self._outcomes[key] = run_contained(work, version.sources, self._timeout)
+            self._longest = max(self._longest, monotonic() - began)
         return self._outcomes[key]
 
 

@@ -136,7 +136,7 @@ class Search:
         self._progress.trying(candidate.summary)
         try:
             edited = fault.version.with_edits(candidate.edits)
-            outcome = self._trials.run(edited, Mode.TRACKED)
+            outcome = self._trials.try_edit(edited)
         except (ValueError, SyntaxError):
             reason = "it does not fit the lines around it"
         except (TimedOut, Crashed) as stopped:
@@ -251,15 +251,14 @@ class Search:
             is_later = plain.passes >= version.least_passes and self.diagnose(further).problems
             self._note(candidate, "meets a later fault" if is_later else f"rejected: it stops with {plain.error}")
             return self.solve(further) if is_later else []
-        last_run = f"ran {'to its end' if plain.has_ended else 'on'} ({plural(plain.passes, 'backward pass')})"
+        passes = plural(plain.passes, "backward pass")
+        last_run = f"ran to its end, with {passes}" if plain.has_ended else f"ran for {passes}, and was then stopped"
         if plain.error:
             as_written = self._trials.run(Version(least_passes=plain.passes + 1), Mode.REFERENCE)
             if as_written.error != plain.error and not as_written.has_failed:
                 self._note(candidate, f"rejected: it stops with {plain.error}")
                 return []
-            last_run = (
-                f"stopped after {plural(plain.passes, 'backward pass')}, on an error of another kind: {plain.error}"
-            )
+            last_run = f"stopped after {passes}, on an error of another kind: {plain.error}"
         self._note(candidate, last_run, is_kept=True)
         return [replace(version, last_run=last_run)]
 

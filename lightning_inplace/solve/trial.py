@@ -78,6 +78,7 @@ class Outcome:
         passes: How many backward passes were completed.
         has_ended: The script came to its end.
         has_failed: An in-place error stopped it.
+        met_compiled: It called compiled code, which a tracked trial runs eagerly.
         error: That error, or any other that stopped it.
         details: The traceback and the last lines printed, for any other error.
         problems: Those of the error first, and then those that were repaired.
@@ -87,6 +88,7 @@ class Outcome:
     passes: int = 0
     has_ended: bool = False
     has_failed: bool = False
+    met_compiled: bool = False
     error: str = ""
     details: str = ""
     problems: list[Problem] = field(default_factory=list)
@@ -309,6 +311,7 @@ class _TrackedTrial(_PlainTrial):
             outcome.record.updates = window.visits
             outcome.record.uses_half_precision = self._uses_half_precision
             outcome.retentions = self._retained.retentions()
+            outcome.met_compiled = self._recorders.met_compiled
             outcome.report = self._loop.run.report
         finish(outcome)
 

@@ -2,9 +2,10 @@
 
 import { fill, h } from "./dom.js";
 
-export function diffFile(text, base64, open) {
+// With no `base64`, the bytes are taken to be the text's in UTF-8.
+export function diffFile(text, base64, open, name = "fix.diff") {
   const said = h("span.muted", { "aria-live": "polite" });
-  const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+  const bytes = base64 ? Uint8Array.from(atob(base64), (character) => character.charCodeAt(0)) : new TextEncoder().encode(text);
   const isUtf8 = new TextDecoder().decode(bytes) === text;
   const copied = isUtf8 ? "Copied" : "Copied, but the source is not UTF-8, so git needs the download.";
   const onCopy = async () => fill(said, (await copy(text)) ? copied : "The browser refused to copy. Download it instead.");
@@ -15,7 +16,7 @@ export function diffFile(text, base64, open) {
       "div.tools",
       {},
       h("button.action", { onclick: onCopy }, "Copy the diff"),
-      h("button.action", { onclick: () => download(bytes) }, "Download fix.diff"),
+      h("button.action", { onclick: () => download(bytes, name) }, `Download ${name}`),
       said,
     ),
     h("details.whole-diff", { open }, h("summary", {}, "The whole diff"), h("div.diff", {}, listing(text))),
@@ -55,9 +56,9 @@ async function copy(text) {
   }
 }
 
-function download(bytes) {
+function download(bytes, name) {
   const href = URL.createObjectURL(new Blob([bytes], { type: "application/octet-stream" }));
   // Firefox takes a download from inside a frame for a navigation, which TensorBoard's content policy forbids.
-  Object.assign(window.parent.document.createElement("a"), { href, download: "fix.diff" }).click();
+  Object.assign(window.parent.document.createElement("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

@@ -10,8 +10,9 @@ import { Notices } from "./notices.js";
 import { overview } from "./overview.js";
 import { patches } from "./patches.js";
 import { Picker } from "./picker.js";
+import { solutions } from "./solutions.js";
 
-const SECTIONS = ["empty", "overview", "comparison", "findings", "patches", "memory", "no-layers", "audit"];
+const SECTIONS = ["empty", "overview", "comparison", "findings", "solutions", "patches", "memory", "no-layers", "audit"];
 const SETUP = `from lightning_inplace import InplaceGuard
 
 trainer = Trainer(callbacks=[InplaceGuard()])`;
@@ -65,9 +66,11 @@ export class Page {
     const update = (id, data, draw) => this.#update(this.#sections[id], report ? data : null, () => report && draw());
     update("overview", [report, step, runs], () => overview(report, step, runs[0]));
     update("findings", report?.findings, () => findings(report.findings));
-    update("patches", [report?.patches, report?.diff, report?.apply, report?.findings], () => patches(report));
+    const isSolved = report?.attempts.length > 0;
+    update("solutions", [report?.solutions, report?.attempts], () => solutions(report));
+    update("patches", [report?.patches, report?.diff, report?.apply, report?.findings], () => !isSolved && patches(report));
     update("memory", [report?.memory, report?.savings], () => memory(report.memory, report.savings));
-    update("no-layers", report?.layers.length, () => !report.layers.length && noLayers());
+    update("no-layers", [report?.layers.length, isSolved], () => !report.layers.length && !isSolved && noLayers());
     const audited = report ? [report.audit, report.tracked_batches > 0, report.unchecked.length > 0] : [];
     update("audit", audited, () => audit(...audited));
     this.#layers.show(report?.layers ?? []);

@@ -1,0 +1,245 @@
+"""Each edit for stale weights or graphs must train as hand-corrected code does, or be offered only as a choice."""
+
+import pytest
+from solving import assert_trains_like, solve, source_after
+from stale_programs import (
+    ACTOR_CRITIC,
+    CACHED_WITH_DECAY,
+    GAN,
+    GRADIENT_PENALTY,
+    LAST_OUTPUT,
+    MODEL,
+    NEVER_CLEARED,
+    PENALTY,
+    QUEUE,
+    RECURRENT,
+    STATE_IN_A_MODULE,
+    UNDETACHED_FAKES,
+    UNROLLED,
+    UPDATE,
+)
+from support import needs_indexing
+
+slow = pytest.mark.slow
+NEW_VERDICT = ("-verdict.mean()", "-judge(forged).mean()")
+# Each forward pass of this judge changes its state and draws a mask.
+RESTLESS_JUDGE = "nn.utils.spectral_norm(nn.Linear(3, 5)), nn.Dropout(0.3), nn.Tanh()"
+CLIPPING = "    for_judge.step()\n    for weight in judge.parameters():\n        weight.data.clamp_(-0.2, 0.2)\n"
+
+ONE_SCORE_FOR_BOTH = """
+coder, critic = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), nn.Linear(2, 1)
+for_coder, for_critic = torch.optim.Adam(coder.parameters(), 0.1), torch.optim.Adam(critic.parameters(), 0.1)
+seen = []
+
+def descend(optimizer, loss, **options):
+    optimizer.zero_grad()
+    loss.backward(**options)
+    optimizer.step()
+    seen.append(loss.item())
+
+for rows in torch.randn(4, 8, 3):
+    code = coder(rows)
+    score = critic(code)
+    descend(for_coder, (score - 1).square().mean(), retain_graph=True)
+    descend(for_critic, score.square().mean())
+"""
+
+AVERAGED_TOO_SOON = """
+for _ in range(3):
+    loss = model(torch.randn(5, 3)).square().mean()
+    with torch.no_grad():
+        model[2].weight.mul_(0.9)"""
+
+TWO_HEADS = """
+inputs = torch.randn(5, 3)
+for _ in range(3):
+    optimizer.zero_grad()
+    both = model(inputs)
+    both[:, 0].square().mean().backward()
+    loss = both[:, 1].abs().mean()
+    loss.backward()
+    optimizer.step()
+    seen.append(loss.item())
+"""
+
+PROXIMAL = """
+start = model[2].weight.square()
+for _ in range(3):
+    loss = model(torch.randn(5, 3)).square().mean() + (model[2].weight.square() - start).square().sum()"""
+
+NEVER_ZEROED = """
+loss = 0
+for _ in range(3):
+    for inputs in torch.randn(2, 5, 3):
+        loss = loss + model(inputs).square().mean()"""
+
+REPLAY = """
+import collections
+actor, critic = nn.Sequential(nn.Linear(3, 2), nn.Tanh()), nn.Linear(2, 1)
+for_critic = torch.optim.SGD(critic.parameters(), 0.1)
+memory, seen = collections.deque(maxlen=4), []
+for _ in range(6):
+    action = actor(torch.randn(3))
+    memory.append((action, torch.randn(1)))
+    actions, rewards = map(torch.stack, zip(*memory))
+    loss = (critic(actions) - rewards).square().mean()
+    for_critic.zero_grad()
+    loss.backward()
+    for_critic.step()
+    seen.append(loss.item())
+"""
+
+BY_HAND = """
+model, seen = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 1)), []
+inputs = torch.randn(5, 3)
+hidden = model[0](inputs)
+for _ in range(4):
+    loss = model[1](hidden.tanh()).square().mean()
+    model.zero_grad()
+    loss.backward()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight -= 0.1 * weight.grad
+    seen.append(loss.item())
+"""
+
+UNDER_LIGHTNING = """
+import lightning as L
+
+class Reader(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.state = nn.GRU(2, 2), None
+
+    def training_step(self, rows):
+        guesses, self.state = self.cell(rows, self.state)
+        seen.append(guesses.sum().item())
+        return (guesses - rows).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+
+from lightning_inplace import InplaceGuard
+model, seen = Reader(), []
+trainer = L.Trainer(max_epochs=1, accelerator="cpu", callbacks=[InplaceGuard()], logger=False)
+trainer.fit(model, torch.utils.data.DataLoader(torch.randn(15, 2), batch_size=3))
+"""
+
+SURE = {
+    "an advantage": (ACTOR_CRITIC, ("* surprise)", "* surprise.detach())")),
+    "a verdict": (GAN, NEW_VERDICT),
+    "a gradient penalty": (
+        MODEL + GRADIENT_PENALTY + UPDATE,
+        ("inputs)\n    loss", "inputs, create_graph=True)\n    loss"),
+    ),
+    "a second forward pass": (ONE_SCORE_FOR_BOTH, ("for_critic, score.", "for_critic, critic(code.detach()).")),
+    "a verdict whose graph was freed": (
+        GAN.replace("retain_graph=True", ""),
+        ("verdict = judge(forged)", "verdict = judge(forged.detach())"),
+        NEW_VERDICT,
+    ),
+    "a restless judge": (GAN.replace("nn.Linear(3, 5), nn.Tanh()", RESTLESS_JUDGE), NEW_VERDICT),
+    "a clipped judge": (GAN.replace("    for_judge.step()\n", CLIPPING), NEW_VERDICT),
+    "a term whose weight is still zero": (
+        GAN.replace("-verdict.mean()", "(_ > 20) * -verdict.mean() + forged.mean()").replace("range(3)", "range(25)"),
+        NEW_VERDICT,
+    ),
+    "a penalty from before the loop": (
+        PENALTY.format(flag=""),
+        ("0.3 * shrinkage", "0.3 * model.weight.square().sum()"),
+    ),
+    "weight decay is no comparison": (MODEL + CACHED_WITH_DECAY + UPDATE, ("guesses[row]", "model(inputs)[row]")),
+    "a write before backward": (
+        MODEL + AVERAGED_TOO_SOON + UPDATE,
+        ("    with torch.no_grad():\n        model[2].weight.mul_(0.9)\n", ""),
+        ("loss.backward()", "loss.backward(); model[2].weight.data.mul_(0.9)"),
+    ),
+    "a replay buffer": (REPLAY, ("(action, ", "(action.detach(), ")),
+    "no optimizer": (BY_HAND, ("hidden.tanh()", "model[0](inputs).tanh()")),
+    "a result of grad that is only read": (
+        MODEL + GRADIENT_PENALTY.replace("slope.square()", "slope.detach().square()") + UPDATE,
+        ("inputs)\n    loss", "inputs, retain_graph=True)\n    loss"),
+    ),
+}
+# The first replacement is the likeliest reading, which must be the first choice.
+FOR_THE_AUTHOR = {
+    "an unrolled state": (
+        UNROLLED.format(flag=""),
+        ("    for inputs in", "    memory = memory.detach()\n    for inputs in"),
+    ),
+    "a leak into the generator": (
+        UNDETACHED_FAKES.format(judge_steps=1),
+        ("judge_loss = judge(forged)", "judge_loss = judge(forged.detach())"),
+    ),
+    "two losses in one update": (
+        MODEL + TWO_HEADS,
+        ("square().mean().backward()", "square().mean().backward(retain_graph=True)"),
+    ),
+    "a judge that steps twice": (
+        UNDETACHED_FAKES.format(judge_steps=2),
+        ("judge_loss = judge(forged)", "judge_loss = judge(forged.detach())"),
+    ),
+    "a leak that a new verdict would keep": (
+        GAN.replace("    for_painter.zero_grad()\n", "").replace(
+            "    real, ", "    for_painter.zero_grad()\n    real, "
+        ),
+        ("painter_loss = -verdict.mean()", "for_painter.zero_grad(); painter_loss = -judge(forged).mean()"),
+    ),
+    "a state in an object": (
+        RECURRENT.format(memory="box.memory", flag=""),
+        ("inputs, box.memory", "inputs, box.memory.detach()"),
+    ),
+    "a state in a dict": (
+        RECURRENT.format(memory="store['h']", flag=""),
+        ("inputs, store['h']", "inputs, store['h'].detach()"),
+    ),
+    "a state in a module": (
+        STATE_IN_A_MODULE.format(flag="retain_graph=True"),
+        ("+ self.trace", "+ self.trace.detach()"),
+    ),
+    "the last output": (MODEL + LAST_OUTPUT + UPDATE, ("last = now", "last = now.detach()")),
+    "a queue": (MODEL + QUEUE + UPDATE, ("[codes, queue]", "[codes, queue.detach()]")),
+    "a list": (MODEL + NEVER_CLEARED + UPDATE, ("optimizer.step()", "optimizer.step(); chances.clear()")),
+    "a sum": (MODEL + NEVER_ZEROED + UPDATE, ("    for inputs in", "    loss = 0\n    for inputs in")),
+    "old weights beside new": (MODEL + PROXIMAL + UPDATE, ("- start)", "- start.detach())")),
+    "under Lightning": (
+        UNDER_LIGHTNING,
+        ("rows, self.state)", "rows, None if self.state is None else self.state.detach())"),
+    ),
+}
+
+
+def cases(table, quick):
+    return [pytest.param(name, marks=[needs_indexing, *[slow] * (index >= quick)]) for index, name in enumerate(table)]
+
+
+@pytest.mark.parametrize("name", cases(SURE, quick=3))
+def test_a_sure_edit_trains_as_corrected_code(name):
+    source, *replacements = SURE[name]
+    solved = solve(source)
+    assert (solved.status, solved.names) == (0, ["fix.diff"]), solved.text
+    assert_trains_like(solved.diffs[0], source, *replacements)
+
+
+@pytest.mark.parametrize("name", cases(FOR_THE_AUTHOR, quick=2))
+def test_only_choices_are_offered_where_intent_decides(name):
+    source, *replacements = FOR_THE_AUTHOR[name]
+    solved = solve(source)
+    assert solved.status == 1, solved.text
+    assert solved.names == [f"choice_{number}.diff" for number in (1, 2, 3)][: len(solved.names)] != [], solved.text
+    assert_trains_like(solved.diffs[0], source, *replacements)
+    assert all(each.evidence.count(". ") >= 1 for each in solved.report.solutions)
+
+
+@slow
+def test_only_a_needless_retain_graph_is_dropped():
+    assert "retain_graph" not in source_after(solve(ACTOR_CRITIC).diffs[0])
+    assert "retain_graph" in source_after(solve(GAN).diffs[0])  # both losses still go through the painter
+
+
+@slow
+def test_a_line_that_would_draw_other_data_is_never_a_sure_edit():
+    loop = "guesses = model(torch.randn(6, 3))\nfor row in range(3):\n    loss = guesses[row].square().mean()"
+    solved = solve(MODEL + loop + UPDATE)
+    assert "fix.diff" not in solved.names
+    assert "draws new random values" in solved.report.solutions[0].evidence
