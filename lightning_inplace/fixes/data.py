@@ -7,6 +7,7 @@ where the step takes the data, so that all its aliases in the step still see the
 import ast
 import inspect
 import sys
+import traceback
 from collections.abc import Iterable
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -17,10 +18,10 @@ from lightning_inplace._torch.tensors import storage_bytes, tensors_in, viewed_b
 from lightning_inplace.fixes import spelling
 from lightning_inplace.fixes.edits import Edit
 from lightning_inplace.fixes.unified_diff import root_of
-from lightning_inplace.origins import is_ours, is_users
+from lightning_inplace.origins import is_ours, is_plumbing, is_users
 from lightning_inplace.repair.batch import BatchContents
 from lightning_inplace.repair.lifetimes import Lifetime, Step
-from lightning_inplace.source.iterations import Loop, is_read_afterwards, iteration_of
+from lightning_inplace.source.iterations import Loop, is_read_afterwards, iteration_of, stores_values
 from lightning_inplace.source.other_types import other_types
 from lightning_inplace.source.ownership import HOLD_NO_ALIAS, mentions
 from lightning_inplace.source.program import Program
@@ -53,6 +54,10 @@ class DataCopy:
         if lifetime is Lifetime.BATCH and batch is not None:
             step = inspect.unwrap(inspect.getattr_static(self._program.names.module(""), "training_step"))
             return self._at_parameter(step.__code__, 1, batch)
+        steps = [code for code, _ in self._write.place.stack() if code.co_name == "training_step"]
+        own = [code for code in steps if not is_plumbing(code.co_filename)]
+        if own and not stores_values(self._write) and self._count_in(batch := _lightnings_batch()):
+            return self._at_parameter(own[-1], 1, batch)
         if lifetime is Lifetime.UNDECIDED or iteration is None or iteration.loop is None:
             raise Unprovable(MAY_BE_DATA)
         return self._in_loop(iteration.frame, iteration.loop)
@@ -195,6 +200,12 @@ class DataCopy:
         """`deepcopy` cuts the graph, and copies a whole data set for a batch that is a slice of it."""
         had_no_graph = not tensor.requires_grad or self._count_in(tensor) > 0
         return had_no_graph and storage_bytes(tensor) <= 4 * viewed_bytes(tensor)
+
+
+def _lightnings_batch() -> object:
+    """A trial follows Lightning as it does a plain loop, so only Lightning's own frames know the batch."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "advance")
+    return next((frame.f_locals.get("batch") for frame in frames if is_plumbing(frame.f_code.co_filename)), None)
 
 
 def _names_in(tree: ast.AST) -> list[ast.Name]:

@@ -17,7 +17,7 @@ from lightning_inplace.fixes.module_loops import COPY, SWITCH, loop_over
 from lightning_inplace.fixes.overwrites import OUT_OF_PLACE, SET_FLAG, Hazard, joined
 from lightning_inplace.fixes.pieces import likely_slices, split_behind
 from lightning_inplace.fixes.redirects import Redirects
-from lightning_inplace.fixes.refusals import ways_through
+from lightning_inplace.fixes.refusals import ways_through, without_leaf
 from lightning_inplace.report import Frame
 from lightning_inplace.source.aliases import Sighting
 from lightning_inplace.source.program import Program
@@ -45,7 +45,7 @@ class Case:
 
 
 def ranked(program: Program, case: Case, sightings: list[Sighting]) -> tuple[Candidate, ...]:
-    redirects = Redirects(program, sightings, is_data=bool(case.copies))
+    redirects = Redirects(program, sightings, case.copies or [])
     firsts = list({fault.writes[0].place.key: fault.writes[0] for fault in case.faults}.values())
     away = _away(program, case, firsts, redirects)
     other = next((each for each in away if each.is_other_reading), None)
@@ -61,7 +61,8 @@ def ranked(program: Program, case: Case, sightings: list[Sighting]) -> tuple[Can
     elif any(hazard.storage.owner is Owner.BUFFER for hazard in case.hazards):  # its update is meant to last
         order = [*proved, *keeping, *(each for each in first if not each.doubt)]
     else:
-        order = [*first, *keeping[:1], *proved, *keeping[1:]]
+        unneeded = _attempt(lambda: without_leaf(program, case.faults[0], redirects.sightings_of(firsts[0])))
+        order = [*unneeded, *first, *keeping[:1], *proved, *keeping[1:]]
     order += switched if away and other is None else []
     order += _attempt(lambda: _copied_in_a_loop(program, case, sightings))
     place = firsts[0].place

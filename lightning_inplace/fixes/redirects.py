@@ -17,11 +17,19 @@ from lightning_inplace.fixes.refusals import MAY_LAST
 from lightning_inplace.fixes.switches import inplace_argument, likely_flags
 from lightning_inplace.origins import is_users
 from lightning_inplace.report import Frame
-from lightning_inplace.source.aliases import OPTIMIZED, Sighting
+from lightning_inplace.source.aliases import Sighting
 from lightning_inplace.source.operators import target_of
 from lightning_inplace.source.other_types import dtype_may_vary, other_types
+from lightning_inplace.source.ownership import mentions
 from lightning_inplace.source.program import Node, Program
-from lightning_inplace.source.readers import Reader, idle_callers, later_reads, path_of, readers_of, scope_of
+from lightning_inplace.source.readers import (
+    Reader,
+    gradient_readers,
+    idle_callers,
+    later_reads,
+    path_of,
+    readers_of,
+)
 from lightning_inplace.source.source_file import Unprovable
 from lightning_inplace.text import location
 from lightning_inplace.tracking.records import Write
@@ -41,12 +49,12 @@ class _Form(NamedTuple):
 
 
 class Redirects:
-    """Each candidate names the line, if any, that would then miss the write."""
+    """Each candidate names the line, if any, that would then miss the write. `copies` protect the user's data."""
 
-    def __init__(self, program: Program, sightings: list[Sighting], is_data: bool) -> None:
+    def __init__(self, program: Program, sightings: list[Sighting], copies: list[Edit]) -> None:
         self._program = program
         self._sightings = sightings
-        self._is_data = is_data
+        self._copies = copies
         self._running = {program.node_run_by(frame) for each in sightings for frame in each.frames}
 
     def of(self, write: Write, hazards: list[Hazard]) -> list[Candidate]:
@@ -64,7 +72,8 @@ class Redirects:
             # A clone before the statement would be saved and overwritten in the original's stead.
             saves_too = any(program.happens_within(each.place, program.statement_of(node)) for each in hazards)
             for form in self._forms(node, write, sightings, bool(hazards)):
-                if not (self._is_dead(node, form.rebound) or (saves_too and form.summary == TO_A_COPY)):
+                is_lost = self._is_dead(node, form.rebound) or (write.to_leaf and self._is_trained(form.rebound))
+                if not (is_lost or (saves_too and form.summary == TO_A_COPY)):
                     found.append(self._judged(form, write, sightings))
         return found
 
@@ -167,13 +176,25 @@ class Redirects:
         )
         return not is_bound_here and all(self._program.statement_of(each) is statement for each in reads)
 
+    def _is_trained(self, leaf: ast.expr | None) -> bool:
+        """True if the training loop around it carries this variable on, which must then stay the same leaf."""
+        if not isinstance(leaf, ast.Name):
+            return False
+        loop = next((each for each in self._program.ancestors(leaf) if isinstance(each, (ast.For, ast.While))), None)
+        if loop is None or ".backward(" not in ast.unparse(loop):
+            return False
+        stores = (each for each in mentions(leaf.id, loop) if isinstance(each.ctx, ast.Store))
+        return all(isinstance(self._program.parents[each], ast.AugAssign) for each in stores)
+
     def _judged(self, form: _Form, write: Write, sightings: list[Sighting], frame: int = 0) -> Candidate:
         """The frames inside this one get the copy, and so still see the write."""
         sightings = [
             replace(each, aliases=[one for one in each.aliases if one.frame is None or one.frame >= frame])
             for each in sightings
         ]
-        candidate = Candidate(form.summary, tuple(form.edits), doubt=form.doubt)
+        # `batch["x"] = batch["x"] * 2` would still change a data set that keeps its batches.
+        copies = self._copies if isinstance(form.rebound, (ast.Attribute, ast.Subscript)) else []
+        candidate = Candidate(form.summary, (*copies, *form.edits), doubt=form.doubt)
         where = location(Frame(write.place.innermost[0].co_filename, write.place.line))
         try:
             readers = [each for sighting in sightings for each in self._readers(sighting, form.rebound, write)]
@@ -183,7 +204,7 @@ class Redirects:
             return replace(candidate, doubt=_UNSEEN, meaning=f"Only the code that uses the result of {where} sees it.")
         if not readers:
             return candidate
-        if write.weights or any(each.name == OPTIMIZED for each in readers):
+        if write.weights or any(each.is_optimized for each in sightings):
             meaning = f"{where} only computes with the weights, and leaves them as they are."
             return replace(candidate, meaning=meaning, doubt=MAY_LAST, is_other_reading=True)
         file, line, name = readers[0]
@@ -195,15 +216,10 @@ class Redirects:
         program = self._program
         if sighting.is_expanded:  # no write can have been meant to reach the original
             return []
-        readers = readers_of(program, sighting, rebound, self._is_data)
+        readers = readers_of(program, sighting, rebound, is_data=bool(self._copies))
         readers += idle_callers(program, sighting, self._running)
-        if (
-            write.to_leaf and rebound is not None
-        ):  # the result has no `.grad`, and is not what the next round starts from
-            name, file = ast.unparse(rebound), program.file_of(rebound)
-            for each in ast.walk(scope_of(program, rebound)):
-                is_gradient = isinstance(each, (ast.Attribute, ast.Call)) and _asks_for_gradient(each, name)
-                readers += [Reader(file.path, each.lineno, name)] if is_gradient else []  # type: ignore[attr-defined]
+        if write.to_leaf and rebound is not None:  # the result has no `.grad`
+            readers += gradient_readers(program, rebound)
         return readers
 
 
@@ -216,13 +232,6 @@ def _holder(target: ast.expr | None, sightings: list[Sighting]) -> ast.expr | No
 
 def _holds(node: ast.expr, sightings: list[Sighting], frame: int) -> bool:
     return any(alias.is_spelt(path_of(node), frame) for each in sightings for alias in each.aliases)
-
-
-def _asks_for_gradient(node: ast.Attribute | ast.Call, name: str) -> bool:
-    if isinstance(node, ast.Attribute):
-        return ast.unparse(node) == f"{name}.grad"
-    arguments = (each for each in ast.walk(node) if isinstance(each, (ast.Name, ast.Attribute)))
-    return ast.unparse(node.func).endswith("grad") and name in map(ast.unparse, arguments)
 
 
 def _is_no_grad(node: ast.AST) -> bool:

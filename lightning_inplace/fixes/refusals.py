@@ -10,7 +10,7 @@ from lightning_inplace.report import Kind
 from lightning_inplace.source.aliases import Sighting
 from lightning_inplace.source.operators import target_of
 from lightning_inplace.source.program import Node, Program
-from lightning_inplace.source.readers import block_of
+from lightning_inplace.source.readers import block_of, gradient_readers
 from lightning_inplace.tracking.records import Fault
 
 MAY_LAST = "the write may be meant to last, or only to compute with"
@@ -26,7 +26,8 @@ def ways_through(program: Program, fault: Fault, sightings: list[Sighting], has_
     if write.to_leaf or "no_grad mode" in fault.refusal:
         cuts_gradient = not sightings or any(each.takes_gradient for each in sightings)
         is_in_forward = any(code.co_name == "forward" for code, _ in write.place.stack())
-        only_sets_weights = fault.to_parameter and not (is_in_forward or has_other_use)
+        is_weight = fault.to_parameter or any(each.is_optimized for each in sightings)
+        only_sets_weights = is_weight and not (is_in_forward or has_other_use)
         is_step = _is_update(statement) and (".grad" in ast.unparse(statement) or not cuts_gradient)
         is_sure = is_step or is_in_initialiser(write.place) or (only_sets_weights and not cuts_gradient)
         return [_without_grad(program, statement, target_of(node, write.place.op), is_sure)]
@@ -36,6 +37,21 @@ def ways_through(program: Program, fault: Fault, sightings: list[Sighting], has_
     if kind_of(fault, write) is Kind.OVERLAP and source is not None:
         return [Candidate("read from a copy", tuple(spelling.clone(program, source)))]
     return []
+
+
+def without_leaf(program: Program, fault: Fault, sightings: list[Sighting]) -> list[Candidate]:
+    """A tensor that is only there to take results needs no `requires_grad=True`: it gets that from them."""
+    makers = {program.node_of(each.maker) if each.maker else None for each in sightings}
+    is_output = all(each.takes_gradient and not each.is_optimized for each in sightings)
+    if fault.to_parameter or not (fault.writes[0].to_leaf and is_output and len(makers) == 1):
+        return []
+    call = makers.pop()
+    if not (isinstance(call, ast.Call) and call.args and isinstance(user := program.parents[call], ast.Assign)):
+        return []
+    flag = next((each for each in call.keywords if each.arg == "requires_grad"), None)
+    if flag is None or not isinstance(user.targets[0], ast.Name) or gradient_readers(program, user.targets[0]):
+        return []
+    return [Candidate("drop `requires_grad`", tuple(spelling.drop_keyword(program, call, flag)))]
 
 
 def _without_grad(program: Program, statement: ast.stmt, target: ast.expr | None, is_sure: bool) -> Candidate:

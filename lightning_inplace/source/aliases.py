@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, is_grad_enabled
 from torch.nn import Module
@@ -22,7 +22,7 @@ from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.places import CallSite, Instruction, Place
 from lightning_inplace.tracking.records import Storage
 
-OPTIMIZED = "param_groups"  # the step in a path from an optimizer to one of its weights
+_OPTIMIZED = "param_groups"  # the step in a path from an optimizer to one of its weights
 _MOST_SIGHTINGS = 4  # for each call site
 _MOST_ITEMS = 64  # of each container, which may be a whole data set
 _DEPTH = 3
@@ -64,8 +64,13 @@ class Sighting:
     frames: list[Instruction]
     aliases: list[Alias]
     models: list[tuple[int, str, str]]
+    maker: Place | None
     is_expanded: bool
     takes_gradient: bool  # an operand has been computed from weights
+
+    @property
+    def is_optimized(self) -> bool:
+        return any(_OPTIMIZED in alias.path for alias in self.aliases)
 
 
 class Aliases(Observer):
@@ -101,7 +106,7 @@ class Aliases(Observer):
             Alias(index, path, slot)
             for index, owner, values in scopes
             for name, value in list(values.items())
-            if not (name.startswith("__") or (index is not None and isinstance(value, Module)))
+            if not (name.startswith("__") or (index is not None and _is_module(value)))
             for path, slot, held in _tensors_behind(value, (name,), (owner, name), _DEPTH)
             if self._ledger.find(held) is storage and (held is tensor or overlap(held, tensor))
         ]
@@ -110,7 +115,7 @@ class Aliases(Observer):
             (index, variable, named[id(each)])
             for index, values in enumerate(variables)
             for variable, value in values.items()
-            if isinstance(value, Module)
+            if _is_module(value)
             for each in (value, *value.children())  # it may be a wrapper, which has no name
             if id(each) in named
         ]
@@ -120,7 +125,7 @@ class Aliases(Observer):
         instructions = [(frame.f_code, frame.f_lasti) for frame in frames]
         takes_gradient = any(has_history(each) for each in operation.tensors if self._ledger.find(each) is not storage)
         self._by_site[place.call_site].append(
-            Sighting(place, instructions, aliases, models, is_expanded, takes_gradient)
+            Sighting(place, instructions, aliases, models, storage.maker, is_expanded, takes_gradient)
         )
 
 
@@ -131,6 +136,11 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _is_module(value: object) -> TypeGuard[Module]:
+    """`isinstance` would wake a lazy proxy."""
+    return issubclass(type(value), Module)
+
+
 def _tensors_behind(
     value: object, path: tuple[str, ...], slot: tuple[int, object], depth: int
 ) -> Iterator[tuple[tuple[str, ...], tuple[int, object], Tensor]]:
@@ -138,7 +148,7 @@ def _tensors_behind(
         yield path, slot, value  # type: ignore[misc]
     elif depth:
         for step, key, member in _members(value):
-            if not (isinstance(member, Module) and isinstance(value, Module)):
+            if not (_is_module(member) and _is_module(value)):
                 yield from _tensors_behind(member, (*path, step), (id(value), key), depth - 1)
 
 
@@ -150,9 +160,9 @@ def _members(value: Any) -> list[tuple[str, object, object]]:
     if base := next((each for each in _SEQUENCES if issubclass(kind, each)), None):
         return [("[]", key, item) for key, item in enumerate(islice(base.__iter__(value), _MOST_ITEMS))]
     if issubclass(kind, Optimizer):
-        weights = (each for group in vars(value)["param_groups"] for each in group["params"])
-        return [(OPTIMIZED, id(each), each) for each in weights]
-    if isinstance(value, Module):
+        weights = (each for group in vars(value).get("param_groups", ()) for each in group["params"])
+        return [(_OPTIMIZED, id(each), each) for each in weights]
+    if _is_module(value):
         public = {
             name: each for name, each in vars(value).items() if name not in ("_parameters", "_buffers", "_modules")
         }

@@ -47,7 +47,8 @@ def readers_of(program: Program, sighting: Sighting, rebound: ast.expr | None, i
             continue
         # The outermost loop is the training loop, and its next round takes the data anew.
         in_one_round = is_data and in_loops[-1:] == [alias.frame]
-        names = [*([] if is_rebound else [alias.path[0]]), *_idle_copies(program, node, alias.path[0])]
+        copies = (each for each in _idle_copies(program, node, alias.path[0]) if alias.frame or (each,) != own)
+        names = [*([] if is_rebound else [alias.path[0]]), *copies]
         path = program.file_of(node).path
         for name in names:
             reads = later_reads(program, node, name, in_one_round) if name.isidentifier() else [node]
@@ -88,6 +89,19 @@ def _reading_callers(
 
 def _callee(node: Node | None) -> str:
     return path_of(node.func)[-1] if isinstance(node, ast.Call) else ""
+
+
+def gradient_readers(program: Program, leaf: ast.expr) -> list[Reader]:
+    """The lines in its scope that ask for a variable's gradient."""
+    name, found = ast.unparse(leaf), []
+    for node in ast.walk(scope_of(program, leaf)):
+        if isinstance(node, (ast.Attribute, ast.Call)):
+            is_grad_call = isinstance(node, ast.Call) and _callee(node) == "grad"
+            inputs = [*node.args[1:], *node.keywords] if isinstance(node, ast.Call) and is_grad_call else []
+            given = (ast.unparse(each) for tree in inputs for each in ast.walk(tree) if isinstance(each, ast.expr))
+            if name in given or (isinstance(node, ast.Attribute) and ast.unparse(node) == f"{name}.grad"):
+                found.append(Reader(program.file_of(leaf).path, node.lineno, name))
+    return found
 
 
 def path_of(node: ast.expr) -> tuple[str, ...]:
