@@ -1,5 +1,9 @@
 """Tells the other ranks what this one has found, and takes in what they have."""
 
+from typing import Any
+
+from lightning_inplace._torch.replacements import SET_DEFAULT_GROUP, AnyFunction, Replacements
+from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.options import Options
 from lightning_inplace.run.findings import Findings
@@ -18,12 +22,29 @@ class Exchange:
         self._gaps = gaps
         self._gaps_shared: set[str] = set()
         self._failed_ranks: dict[int, str] = {}  # with their errors, in the order of failure
+        self._group_watch: Replacements | None = None
 
     def join(self) -> None:
         """A script may make its process group at any time before its first backward pass."""
         if self.ranks.join():
             self._findings.rank = self.ranks.rank
             self._output.open_folder()
+            self._group_watch = Replacements({SET_DEFAULT_GROUP: self._before_group_changes})
+            self._group_watch.acquire(self)
+
+    def leave(self) -> None:
+        if self._group_watch is not None:
+            self._group_watch.release(self)
+            self._group_watch = None
+
+    def _before_group_changes(self, original: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Most scripts destroy their group before the run ends, and a late repair may not have been told of yet."""
+        with without_function_modes(), self._gaps.guarding("tell the other ranks"):
+            self._findings.settle_late_repairs()
+            self.send_news()
+            self.ranks.wait_for_late_repairs()
+            self.receive()
+        return original(*args, **kwargs)
 
     def send_news(self) -> None:
         has_new_gaps = self.ranks.rank is not None and not self._gaps_shared.issuperset(self._gaps.sentences)

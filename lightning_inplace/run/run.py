@@ -237,6 +237,7 @@ class Run:
         try:
             self._close(None if has_ended_well(error) else error, notes, is_empty)
         finally:
+            self._exchange.leave()
             self.phase = Phase.ENDED
             for listener in list(end_listeners):
                 listener(self.findings.report)
@@ -245,6 +246,7 @@ class Run:
         """Ends a run in which nothing happened, with no files and no word."""
         self.pause()
         self.recorders.close()
+        self._exchange.leave()
         self.phase = Phase.ENDED
 
     def graph_hints(self, error: BaseException) -> list[str]:

@@ -75,7 +75,7 @@ def unusual_report():
         patches=[Patch(site, HOSTILE)],
         layers=[Layer("no.parent", allocated_bytes=2048), Layer("constructor", module_class=HOSTILE)],
         audit=[AuditEntry(site, False, reason=HOSTILE)],
-        status="from_a_later_release",
+        status="failed",
         diff=f"--- a/{HOSTILE}\n+++ b/{HOSTILE}\n@@ -1 +1 @@\n-{HOSTILE}\n+fixed\n",
         notes=[HOSTILE],
     )
@@ -172,7 +172,7 @@ def test_a_module_named_like_a_script_tag_stays_text(open_tab, url):
 @pytest.mark.slow
 def test_an_unusual_report_is_drawn_in_full_and_as_text(open_tab, url):
     tab = open_tab(url, "<b>unusual &")
-    expect(tab.locator("h1")).to_have_text("3 conflicts")
+    expect(tab.locator("h1")).to_have_text("Failed with 3 conflicts")
     lost, silent, unseen = tab.locator(".finding").all()
     expect(lost.locator(".story")).to_have_count(0)
     assert lost.locator(".fix p").inner_text() == "first line\nsecond line"

@@ -146,10 +146,11 @@ def test_a_fault_on_rank_1_that_cannot_be_repaired_ends_the_job():
     assert [(each.kind, each.ranks, each.repaired) for each in report.conflicts] == [("parameter", [1], False)]
 
 
-def test_a_late_fault_on_rank_1_gets_its_lines_and_its_diff_from_the_watch():
+def test_a_late_fault_on_rank_1_is_repaired_and_gets_its_diff():
     Path("train.py").write_text(TWO_RANKS.replace("inplace=True", "inplace=False").replace("step > 0", "step > 3"))
     command = ["-m", "lightning_inplace", "--fix", "--steps", "2", "--dirpath", "out", "train.py", "ddp"]
-    assert "git apply out/fix.diff" in " ".join(torchrun(*command, succeeds=False).split())
-    assert [(each.kind, each.ranks) for each in Report.load("out").conflicts] == [("augmented_assignment", [1])]
+    assert "git apply out/fix.diff" in " ".join(torchrun(*command).split())
+    conflicts = Report.load("out").conflicts
+    assert [(each.kind, each.ranks, each.repaired) for each in conflicts] == [("augmented_assignment", [1], True)]
     run("git", "init", "-q")
     assert apply_diff("out/fix.diff") == ["score = score * 4"]
