@@ -24,9 +24,9 @@ from lightning_inplace.tracking.records import Storage
 
 _OPTIMIZED = "param_groups"  # the step in a path from an optimizer to one of its weights
 _MOST_SIGHTINGS = 4  # for each call site
-_MOST_ITEMS = 64  # of each container, which may be a whole data set
+_MOST_ITEMS = 64  # the newest of each container, which may be a whole data set
 _DEPTH = 3
-_SEQUENCES: tuple[Any, ...] = (list, tuple, deque)
+_SEQUENCES: dict[type, Any] = {list: list.__reversed__, deque: deque.__reversed__, tuple: tuple.__iter__}
 
 
 @dataclass(frozen=True)
@@ -156,9 +156,9 @@ def _members(value: Any) -> list[tuple[str, object, object]]:
     """Each as a step in a path, its key and its value. It runs none of the user's code."""
     kind = type(value)
     if issubclass(kind, dict):
-        return [("[]", key, item) for key, item in islice(dict.items(value), _MOST_ITEMS)]
-    if base := next((each for each in _SEQUENCES if issubclass(kind, each)), None):
-        return [("[]", key, item) for key, item in enumerate(islice(base.__iter__(value), _MOST_ITEMS))]
+        return [("[]", key, item) for key, item in islice(reversed(dict.items(value)), _MOST_ITEMS)]
+    if items := next((items for base, items in _SEQUENCES.items() if issubclass(kind, base)), None):
+        return [("[]", key, item) for key, item in enumerate(islice(items(value), _MOST_ITEMS))]
     if issubclass(kind, Optimizer):
         weights = (each for group in vars(value).get("param_groups", ()) for each in group["params"])
         return [(_OPTIMIZED, id(each), each) for each in weights]

@@ -207,3 +207,11 @@ def test_the_diff_keeps_the_dtype_when_the_operands_differs_between_branches():
 def test_the_advice_keeps_the_dtype_on_a_branch_that_has_yet_to_run():
     path = written(BRANCHES)
     assert_same(outcome(followed(path, failure(path))), outcome(corrected(BRANCHES, KEEPING_THE_DTYPE)))
+
+
+@pytest.mark.parametrize("write", ["query *= 0.5", "query = query.mul_(0.5).tanh_()", "query[:, 0] = 1"])
+def test_the_error_for_a_piece_spells_out_the_edit_of_the_diff(write):
+    source = training(CUTS["chunk"], write, "return self.last(query * key)")
+    advice = failure(written(source)).conflicts[0].advice
+    (line,) = repaired_and_edited(source, (write, f"query = query.clone(); {write}"))
+    assert f"`{line}`" in advice
