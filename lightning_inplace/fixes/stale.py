@@ -132,7 +132,8 @@ def _without_graph(path: StalePath) -> Iterator[Candidate]:
     is_stored = any(isinstance(holder.value, (list, deque)) for holder in path.holders)
     if not path.cut.is_from_earlier_batch or not (is_stored or running.isdisjoint(computing)):
         return
-    if any(use.statement in computing for use in path.uses):
+    users = graph.places_of(user for user, _ in path.cut.edges)
+    if any(each in computing for place in users for each in path.statements.of(place)):
         return
     edits = []
     for line in computing:
