@@ -9,13 +9,13 @@ from lightning_inplace.diagnosis.kinds import is_flagged, is_in_initialiser, is_
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.origins import installed_package
 from lightning_inplace.report import Kind
-from lightning_inplace.source.operators import written_expression
 from lightning_inplace.source.syntax import nodes_around
 from lightning_inplace.tracking.operations import NORMALISATIONS
 from lightning_inplace.tracking.records import Fault, Save, Write
 
 # Some operations fetch a saved tensor and use only its shape or its signs, so a change need not reach the gradient.
 _MAY_BE_WRONG = "backward gets the new values, and the gradient may be wrong"
+_SEES_IT = "Only code that goes on to use the result then sees the write."
 _SHARED_COUNTER = "The saved values are intact, but all views of one tensor share one version counter."
 _OTHER_MASKS = "On CUDA, dropout draws other masks out of place, so a seeded run changes there."
 
@@ -180,10 +180,6 @@ def _for_refused(kind: Kind, fault: Fault, write: Write, edit: str) -> str:
         return f"the write is in the installed package {package}. {way}\n{_WHY_REFUSED.get(kind, '')}".strip()
     if kind is Kind.OUT_ARGUMENT:
         return "out= does not work on tensors that require grad. Drop it, and use the tensor that the call returns."
-    target = written_expression(write.place)
-    name = None if target is None else ast.unparse(target)
-    copy = f"put `{name} = {name}.clone()` before this line" if name else "write to a `.clone()` of it"
-    sees_it = "Only code that goes on to use the copy sees the write."
     if fault.to_parameter and not is_flagged(write):
         no_grad = "to change the parameter itself, write under `with torch.no_grad():`"
         if is_in_initialiser(write.place):
@@ -192,7 +188,7 @@ def _for_refused(kind: Kind, fault: Fault, write: Write, edit: str) -> str:
     if edit:
         lines = [edit]
     elif is_flagged(write) and (write.to_leaf or not is_write_to_a_piece(fault)):
-        lines = [f"set inplace=False here. {sees_it.replace('copy', 'result')}"]
+        lines = [f"inplace=False ends the error. {_SEES_IT}"]
     elif kind is Kind.PROTECTED_VIEW:
         lines = [
             "take this piece by indexing or `narrow`, with gradients on. Such a view may be written, and the write "
@@ -200,7 +196,7 @@ def _for_refused(kind: Kind, fault: Fault, write: Write, edit: str) -> str:
             "Writing out of place or to a `.clone()` ends the error too, but whatever reads the whole would miss it.",
         ]
     else:
-        lines = [f"{copy}. {sees_it}"]
+        lines = [f"writing out of place or to a `.clone()` ends the error. {_SEES_IT}"]
     if "dropout" in write.place.op and "inplace=False" in lines[0]:
         lines.append(_OTHER_MASKS)
     if kind is Kind.LEAF and fault.origin is not None and not fault.to_parameter:

@@ -42,7 +42,7 @@ def test_an_installed_package_is_not_to_be_edited(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     advice = failure(written("from hooked_blocks import Block" + HOOKED)).conflicts[0].advice
     assert "installed package" in advice and "Block.watched" in advice
-    assert "before this line" not in advice
+    assert "clone" not in advice
 
 
 @pytest.mark.parametrize("count", [1, 3])
