@@ -51,8 +51,8 @@ class DataCopy:
         lifetime = Step(self._ledger, self._program.names, iteration, batch).lifetime_of(self._storage, self._write)
         if lifetime in (Lifetime.NEW, Lifetime.STATE):
             return []
-        if lifetime is Lifetime.BATCH and batch is not None:
-            step = inspect.unwrap(inspect.getattr_static(self._program.names.module(""), "training_step"))
+        if lifetime is Lifetime.BATCH and batch is not None and (model := self._program.names.module("")) is not None:
+            step = inspect.unwrap(inspect.getattr_static(model, "training_step"))
             return self._at_parameter(step.__code__, 1, batch)
         steps = [code for code, _ in self._write.place.stack() if code.co_name == "training_step"]
         own = [code for code in steps if not is_plumbing(code.co_filename)]

@@ -43,7 +43,8 @@ class Step:
 
     def lifetime_of(self, storage: Storage, write: Write) -> Lifetime:
         iteration = self.iteration
-        if self._has_made(storage):
+        is_given = iteration is None and self._is_in_batch(storage)  # a front end's word outranks our guess
+        if self._has_made(storage) and not is_given:
             return Lifetime.NEW
         if self._is_in_batch(storage):
             return Lifetime.UNDECIDED if stores_values(write) else Lifetime.BATCH

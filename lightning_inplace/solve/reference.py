@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, functional
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -49,6 +50,16 @@ class TolerantRepairer(Repairer):
     def _back_up_all(self, storage: Storage) -> tuple[Save, ...]:
         due = [save for save in storage.live_saves() if save.backup is None and not save.is_stale()]
         return self._back_up(due, storage) if due else ()
+
+
+class SameMasks(TorchFunctionMode):
+    """On CUDA, dropout draws other masks out of place. Here it does not, so an edit to its flag can be compared."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.dropout and args[0].is_cuda and kwargs["training"] and not kwargs["inplace"]:
+            return func(args[0].clone(), **kwargs | {"inplace": True})
+        return func(*args, **kwargs)
 
 
 class Freezer(TorchDispatchMode):

@@ -37,8 +37,9 @@ from lightning_inplace.report import Report
 from lightning_inplace.run.failure import describe_error
 from lightning_inplace.run.front_end import FrontEnd
 from lightning_inplace.solve.gradients import Gradients, Site, paths_in
+from lightning_inplace.solve.lightning_batches import follow_batches
 from lightning_inplace.solve.record import Record
-from lightning_inplace.solve.reference import Freezer, TolerantRepairer
+from lightning_inplace.solve.reference import Freezer, SameMasks, TolerantRepairer
 from lightning_inplace.solve.sandbox.process import Script, finish, output_tail
 from lightning_inplace.tracking.ledger import weights_of
 from lightning_inplace.tracking.node_log import NodeIndex
@@ -204,6 +205,9 @@ class _TrackedTrial(_PlainTrial):
         contexts.enter_context(running_eagerly())
         if self._freezer is not None:
             self._freezer.start()
+        if torch.cuda.is_available():
+            contexts.enter_context(SameMasks())
+        follow_batches(self._recorders)
         self._recorders.recorder.explain = self._explain
         self._loop.open()
 

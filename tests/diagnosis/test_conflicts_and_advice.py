@@ -380,7 +380,7 @@ def test_graph_kept_from_an_earlier_step_under_automatic_optimization():
         self.state = self.last(self.first(x) + self.state)  # saves
         return self.state.sum()
 
-    with pytest.raises(InplaceError, match=r"state\.detach\(\)") as caught:
+    with pytest.raises(InplaceError, match=r"`self\.state` holds an old graph") as caught:
         fit(lambda: Retaining(step), InplaceGuard(fix=True))
     (conflict,) = caught.value.conflicts
     assert (conflict.kind, conflict.write_seen, conflict.when) == ("kept_graph", True, "epoch 0, batch 1")

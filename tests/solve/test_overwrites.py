@@ -260,7 +260,8 @@ def test_an_installed_package_is_mended_from_the_users_file(parts, monkeypatch):
 
 
 @slow
-def test_a_clone_under_lightning_also_keeps_the_data_set_unchanged():
+@pytest.mark.parametrize("batches", [2, 5])
+def test_a_clone_under_lightning_also_keeps_the_data_set_unchanged(batches):
     source = """
 import lightning as L
 
@@ -288,7 +289,7 @@ model = Model()
 data = [(torch.randn(3, 4), torch.randn(3, 4)) for _ in range(5)]
 trainer = L.Trainer(max_epochs=2, accelerator="cpu", logger=False, enable_checkpointing=False)
 trainer.fit(model, torch.utils.data.DataLoader(data, batch_size=None))
-"""
+""".replace("range(5)", f"range({batches})")
     solved = solve(source)
     assert (solved.status, solved.names) == (0, ["fix.diff"]), solved.text
     assert_trains_like(solved.diffs[0], source, ("        double(x)", "        x = x * 2"))
