@@ -66,7 +66,7 @@ def cure_for(path: StalePath) -> Cure | None:
     """What the graph points to. None where only the author's intent can decide."""
     cut = path.cut
     is_two_passes = path.staleness.is_freed and not path.has_stepped and not cut.is_from_earlier_batch
-    if is_two_passes or path.is_carried_on:
+    if is_two_passes or path.is_carried_on or path.has_idle_term:
         return None
     if cut.cure is Cure.DETACH and not cut.is_from_earlier_batch:
         return None if path.is_shared_with_another_loss() or path.would_cut_too_much() else cut.cure

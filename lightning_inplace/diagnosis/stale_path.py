@@ -19,6 +19,7 @@ from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import Write
 
 _MOST_EDGES = 2000
+_MOST_USES = 8
 _NAME_OF_AN_OLD_VALUE = re.compile(r"(?<![a-z])(old|prev|previous|last|target|ref|anchor|before)s?(?![a-z])")
 SEVERAL_VALUES = (ast.List, ast.Tuple, ast.ListComp, ast.GeneratorExp)
 
@@ -109,22 +110,36 @@ class StalePath:
     @cached_property
     def holders(self) -> list[Holder]:
         """The variables and attributes that carry a value from one batch to the next, the plainest first."""
-        users = {place.call_site: place for place in self.graph.places_of(user for user, _ in self.cut.edges)}
-        using = [statement for place in users.values() for statement in self.statements.of(place)]
-        read = {key_of(each) for statement in using for each in loads_in(statement.node)}
+        users = {place.call_site: place for place in self.graph.places_of(user for user, _ in self.cut.edges)[::-1]}
+        read = {key for place in list(users.values())[-_MOST_USES:] for key in self._inherited_at(place)}
         made = {node for _, node in self.cut.edges}
         ways = set(map(self._way_to, made))
 
+        def is_read(holder: Holder) -> bool:
+            return (holder.key, None if holder.key.startswith(".") else holder.statement.body) in read
+
         def is_carried(holder: Holder, node: Any) -> bool:
             """By now the holder may have this batch's value."""
-            return node in made or self._way_to(node) in ways or (holder.key in read and node in self.tainted)
+            return node in made or self._way_to(node) in ways or (is_read(holder) and node in self.tainted)
 
         found = self.live.holders_of(is_carried, self.driven_statement()) if self.cut.is_from_earlier_batch else []
         stores = [each for each in found if isinstance(each.value, (list, deque)) and not made.isdisjoint(each.nodes())]
         found = stores or found
-        return (
-            [each for each in found if each.key in read] or stores or [each for each in found if each.owner is not None]
-        )
+        return [each for each in found if is_read(each)] or stores or [each for each in found if each.owner is not None]
+
+    def _inherited_at(self, place: Place) -> set[tuple[str, ast.AST | None]]:
+        """What the statements there read, and this batch has not assigned. A variable goes with its function."""
+        running = self.statements.of(place)
+        earlier = [each for each in self.run_between(self.ledger.batch_start, place.serial) if each not in running]
+        assigned = {
+            (key_of(target), each.body)
+            for each in earlier
+            if isinstance(each.node, ast.Assign)
+            for target in each.targets()
+            if isinstance(target, ast.Name)
+        }
+        keys = ((key_of(each), statement) for statement in running for each in loads_in(statement.node))
+        return {(key, None if key.startswith(".") else statement.body) for key, statement in keys} - assigned
 
     @cached_property
     def is_carried_on(self) -> bool:
@@ -136,8 +151,8 @@ class StalePath:
         """True for a value that each batch computes from the last one's, or for a list that each adds to."""
         new = self.graph.children.keys() - self.old
         for holder in self.holders:
-            nodes = set(holder.nodes())
-            if nodes & new and nodes & self.tainted:
+            places = filter(None, map(self.graph.index.place_of, holder.nodes()))
+            if any(place.serial > self.spoiled_at for place in places) and not self.tainted.isdisjoint(holder.nodes()):
                 return True
         return self._is_made_again_in(new & self.tainted)
 
@@ -149,6 +164,20 @@ class StalePath:
         """Equal for the nodes that one operation has made, reached through the same lines."""
         place = self.graph.index.place_of(node)
         return node if place is None else (place.key, *self.statements.of(place))
+
+    @cached_property
+    def has_idle_term(self) -> bool:
+        """True if a stale term of the loss reaches only networks whose update is over, so that it trains nothing."""
+        graph, top = self.graph, self.graph.sum_of_terms()
+        terms = {child for node in top for child in graph.children[node]} - top
+        made_at = min((place.serial for place in graph.places_of(self.stale)), default=0)
+        stepped = self.ledger.optimizers_stepped_after(max(made_at, self.ledger.batch_start))
+        sound = set(map(id, graph.weights_in(graph.below(terms - self.tainted))))
+        finished = weight_ids(each for each in stepped if not weight_ids([each]) & sound)
+        reached = (
+            set(map(id, graph.weights_in(graph.below([term])))) for term in list(terms & self.tainted)[:_MOST_USES]
+        )
+        return bool(sound) and any(weights and weights <= finished for weights in reached)
 
     def driven_statement(self) -> Statement | None:
         """If a framework calls backward, the outermost statement of the step that it has called."""
@@ -208,7 +237,7 @@ class StalePath:
         place, origin = map(self.graph.index.place_of, edge)
         if place is None:
             return None
-        using, computing = self.statements.of(place), self.statements.of(origin) if origin else []
+        using, computing = self.statements.of(place), _within_constructor(self.statements.of(origin)) if origin else []
         if origin is None:
             return self._use_by_value(edge[1], place, using)
         if not self.cut.is_from_earlier_batch:
@@ -291,7 +320,8 @@ class StalePath:
 
     def line_of(self, place: Place) -> Statement | None:
         """The statement of the training function that a place was reached from."""
-        at_home = (each for each in self.statements.of(place) if each.scope is self._home)
+        statements = _within_constructor(self.statements.of(place))
+        at_home = (each for each in statements if each.scope is self._home or each.function == "__init__")
         return next(at_home, None) or self.outside_failure(place)
 
     def lines_of(self, places: list[Place]) -> list[Statement]:
@@ -328,6 +358,11 @@ class StalePath:
 def common_length(first: list[Statement], second: list[Statement]) -> int:
     differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))
+
+
+def _within_constructor(stack: list[Statement]) -> list[Statement]:
+    """The variable that gets a new model is no holder of what the model's constructor has computed."""
+    return stack[max((index for index, each in enumerate(stack) if each.function == "__init__"), default=0) :]
 
 
 def name_of(expression: ast.expr) -> str:

@@ -44,6 +44,9 @@ def carried_candidates(path: StalePath) -> Iterator[Candidate]:
         texts = _emptying(holders, _grown_keys(path)) if is_list else _resetting(holders)
         meaning = f"Each update starts anew, and {_FORGETS}."
         reset = Candidate(summary, _added(statement, holders, is_driven, texts), meaning=meaning, doubt=_FORGETS)
+        if getattr(holders[0].value, "maxlen", None):  # a bounded buffer is meant to last
+            yield from detaching
+            continue
         is_sum = all(made in path.graph.sum_of_terms() for _, made in path.cut.edges)
         yield from [reset, *detaching] if is_list or is_sum else [*detaching, reset]
 

@@ -79,15 +79,14 @@ def around_to_detach(value: object) -> tuple[str, str]:
     return (f"[{item} for each in ", "]") if isinstance(value, list) else (f"tuple({item} for each in ", ")")
 
 
-def with_keyword(file: str, call: ast.Call, name: str) -> Edit:
-    """Passes `name=True`."""
+def with_keyword(file: str, call: ast.Call, name: str, value: str = "True") -> Edit:
     if given := next((each for each in call.keywords if each.arg == name), None):
-        return replaced(file, given.value, "True")
+        return replaced(file, given.value, value)
     if not (arguments := _arguments_of(call)):
         _, last, _, end = span_of(call)
-        return Edit(file, (last, last, end - 1, end - 1), f"{name}=True")
+        return Edit(file, (last, last, end - 1, end - 1), f"{name}={value}")
     line, column = _end_of(arguments[-1])
-    return Edit(file, (line, line, column, column), f", {name}=True")
+    return Edit(file, (line, line, column, column), f", {name}={value}")
 
 
 def without_keyword(file: str, call: ast.Call, keyword: ast.keyword) -> Edit:

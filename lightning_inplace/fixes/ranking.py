@@ -74,7 +74,7 @@ def ranked(program: Program, case: Case, sightings: list[Sighting]) -> tuple[Can
         own = proved[0] if is_proved else each
         if other is not None and each is kept and not own.meaning:
             own = replace(own, meaning=f"It keeps the values as written: {other.doubt}.")
-        found.setdefault(frozenset(own.edits), replace(own, summary=f"{own.summary} for {where}"))
+        found.setdefault(frozenset(own.edits), replace(own, summary=f"{own.summary}, for the write at {where}"))
     return tuple(found.values())
 
 

@@ -44,13 +44,15 @@ def forwards_of(path: StalePath, nodes: set[Any]) -> Iterator[Forward]:
     for anchor in using[depth:]:
         # To run them before a call that goes on to change the weights would gain nothing.
         is_too_early = any(anchor in stack for stack in spoiling) and not path.cut.is_from_earlier_batch
-        for statements in [] if is_too_early else islice(_at_each_depth(stacks, depth), 2):
+        levels = [] if is_too_early else list(islice(_at_each_depth(stacks, depth), 2))
+        levels = [statements for statements in levels if set(statements).isdisjoint(using)]
+        for statements in levels:
             is_ahead = statements[0].body is anchor.body and statements[0].span > anchor.span
             if is_ahead and path.failed[depth:] and path.failed[depth].body is anchor.body:
                 yield Forward(statements, end_of_update(path.failed[depth]), is_after=True)
             elif not is_ahead:
                 yield Forward(statements, anchor)
-        if anchor not in path.failed and not is_too_early:
+        if anchor not in path.failed and any(each[0].body is anchor.body for each in levels):
             break  # the lines inside it are no nearer to the step
 
 
@@ -160,7 +162,9 @@ def _needless(units: list[ast.stmt], forward: Forward) -> list[ast.stmt]:
         if is_at_home:
             own_branches = [branch for branch in branches if not lines.encloses(branch, unit)]
             readers = [each for each in readers if each.lineno > unit.lineno]
-            is_read = any(
+            elsewhere = set(loads_in(syntax_of(first.file))) - set(loads_in(first.body))
+            is_read = any(key_of(each) in _written(unit) for each in elsewhere if isinstance(each, ast.Attribute))
+            is_read |= any(
                 each.lineno < point or not all(lines.encloses(b, each) for b in own_branches) for each in readers
             )
         else:

@@ -1,14 +1,17 @@
 """Proposes edits for stale weights and stale graphs. It proposes generously: none is advised until it has been run."""
 
 import ast
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_inplace.diagnosis.carriers import carrier_of
 from lightning_inplace.diagnosis.cuts import Cut, stepped_since, weight_ids
 from lightning_inplace.diagnosis.stale_path import SEVERAL_VALUES, StalePath, common_length
 from lightning_inplace.fixes import lines
@@ -18,24 +21,31 @@ from lightning_inplace.fixes.recompute import Forward, edits_for, end_of_update,
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.report import Cure
 from lightning_inplace.source.statements import Statement, holders_of, key_of, uses_of
+from lightning_inplace.source.syntax import syntax_of
 from lightning_inplace.text import location
+from lightning_inplace.tracking.positions import span_of
 
 _MOST_OF_A_KIND = 3
 _TWO_PASSES = "two backward passes go through one graph, with no step between them"
 _KEPT_ACROSS_A_STEP = "a graph that is kept lets the earlier loss reach weights that it may not be meant to train"
+_IDLE_TERM = "one term of this loss trains nothing as it is written, which is seldom meant"
+_TRAINED_LATER = "a line that has not run yet gives an optimizer the weights that would be cut off"
 _PARTS_OF_AN_UPDATE = ("backward", "zero_grad", "clip_grad", "step", "unscale_")
 
 Family = Callable[[StalePath], Iterable[Candidate]]
 
 
-def stale_problem(path: StalePath, leaked_into: list[Tensor], gaps: Gaps) -> Problem:
-    """`leaked_into` are the weights that hold gradient from before another optimizer's step."""
+def stale_problem(path: StalePath, leaked_into: list[Tensor], building: set[tuple[str, int]], gaps: Gaps) -> Problem:
+    """`leaked_into` hold gradient from before another optimizer's step. `building` are the lines that have made one."""
+    may_train_later = _may_train_later(path, building)
     candidates: dict[tuple[Edit, ...], Candidate] = {}
     for family in _families(path):
         with gaps.guarding("propose an edit"):
             found = {candidate.edits: candidate for candidate in family(path) if candidate.edits}
             for candidate in list(found.values())[:_MOST_OF_A_KIND]:
-                candidates.setdefault(candidate.edits, candidate)
+                doubt = _IDLE_TERM if path.has_idle_term else candidate.doubt
+                doubt = doubt or (_TRAINED_LATER if may_train_later and family in _CUTTING else "")
+                candidates.setdefault(candidate.edits, replace(candidate, doubt=doubt))
     failing = frozenset((statement.file, statement.span[0]) for statement in path.failed)
     return Problem(failing, tuple(candidates.values()), len(path.stale), _clearing(path, leaked_into))
 
@@ -44,6 +54,8 @@ def _families(path: StalePath) -> list[Family]:
     """An edit that keeps every value goes before one that uses newer weights, unless it would stop their learning."""
     if any(key_of(call.func).lstrip(".") == "grad" for _, call in _freeing_calls(path)) and not path.has_stepped:
         return [_for_grad]
+    if path.has_idle_term:
+        return [_reattached, _recomputed, _detached_at_use]
     if path.is_state and path.holders:
         learners = set(map(id, path.cut.learners))
         is_data = learners and learners.isdisjoint(map(id, path.cut.losers))  # as an actor's moves are to its critic
@@ -66,6 +78,20 @@ def _families(path: StalePath) -> list[Family]:
     first.insert(1 if path.is_shared_with_another_loss() else len(first), _second_forward)
     first.insert(1 if path.cut.was_passed_over else len(first), _detached_earlier)
     return [*first, _write_moved, _recomputed, _step_moved, _retained]
+
+
+def _may_train_later(path: StalePath, building: set[tuple[str, int]]) -> bool:
+    """Whether the stale part's weights have no optimizer yet, and a line that has not run would give them one."""
+    idle = [each for each in path.graph.weights_in(path.graph.below(path.stale)) if id(each) not in path.cut.trained]
+    names = set(re.findall(r"[^\W\d]\w*", path.live.networks_of(idle))) - {"self", "weight", "bias"} if idle else set()
+    for file in {statement.file for statement in (*path.failed, *path.computing)}:
+        for call in (each for each in ast.walk(syntax_of(file)) if isinstance(each, ast.Call)):
+            name = key_of(call.func).lstrip(".")
+            is_building = name == "add_param_group" or (name[:1].isupper() and hasattr(torch.optim, name))
+            has_run = any((file, line) in building for line in range(call.lineno, span_of(call)[1] + 1))
+            if is_building and not has_run and names & set(re.findall(r"\w+", ast.unparse(call))):
+                return True
+    return False
 
 
 def _repeats_an_update(path: StalePath) -> bool:
@@ -110,8 +136,12 @@ def _detached_earlier(path: StalePath) -> Iterator[Candidate]:
     own = {each for place in graph.places_of(graph.children) for each in path.statements.of(place)}
     computing = path.lines_of(made)
     others = (each for each in path.run_between(made[0].serial, path.spoiled_at) if each not in own)
-    in_reach = [each for each in others if any(each.body is line.body for line in computing)]
-    used = [(each, expression) for each in in_reach for expression in uses_of(holders_of(computing), each.node)]
+    keys = holders_of(computing)
+    used = []
+    for statement in others:  # another method reaches the value only through an attribute
+        is_at_home = any(statement.body is line.body for line in computing)
+        in_reach = {key for key in keys if is_at_home or key.startswith(".")}
+        used += [(statement, expression) for expression in uses_of(in_reach, statement.node)]
     losers = path.live.networks_of(graph.weights_in(graph.below(path.stale)))
     yield _detaching(path, used, f"The earlier loss no longer trains {losers}, and only this one does.")
     # A discriminator's one verdict serves both losses: the first gets a detached input, and the second a new verdict.
@@ -139,11 +169,17 @@ def _without_graph(path: StalePath) -> Iterator[Candidate]:
     for line in computing:
         if not lines.has_own_lines(line.file, line.node) or "torch" not in path.live.variables_at(line):
             return
+        value = getattr(line.node, "value", None)
+        is_one_tensor = len(line.targets()) == 1 and isinstance(path.live.value_in(line.targets()[0], line), Tensor)
+        if len(computing) > 1 and is_one_tensor and isinstance(line.node, ast.Assign) and value is not None:
+            edits += lines.detached(line.file, value)  # several such blocks would be clumsy
+            continue
         block = lines.under(line.file, "with torch.no_grad():", [lines.text_of(line.file, line.node)])
         edits += [lines.inserted_before(line.file, line.node, [block]), lines.deleted(line.file, line.node)]
     losers = path.live.networks_of(path.cut.losers)
     meaning = f"It is a constant, and no loss trains {losers} through it."
-    yield Candidate(f"compute `{carrier_of(path)}` under `no_grad`", tuple(edits), meaning=meaning)
+    names = ", ".join(_names_of(line) for line in computing[:3])
+    yield Candidate(f"compute {names} with no graph", tuple(edits), meaning=meaning)
 
 
 def _second_forward(path: StalePath) -> Iterator[Candidate]:
@@ -152,9 +188,8 @@ def _second_forward(path: StalePath) -> Iterator[Candidate]:
     for forward in forwards_of(path, shared) if shared and not path.cut.is_from_earlier_batch else ():
         first = _detaching(path, _inputs_of(path, forward, {made for _, made in path.cut.edges}), "")
         if first.edits and (edits := edits_for(path, forward, first.edits, may_move=False)):
-            losers = path.live.networks_of(path.cut.losers)
             summary = f"compute {_names(forward)} again {forward.where}, from a detached input"
-            yield Candidate(summary, tuple(edits), meaning=f"This loss no longer trains {losers}.", recomputes=True)
+            yield Candidate(summary, tuple(edits), recomputes=True)
 
 
 def _inputs_of(path: StalePath, forward: Forward, nodes: set[Any]) -> list[tuple[Statement, ast.expr]]:
@@ -173,6 +208,34 @@ def _recomputed(path: StalePath) -> Iterator[Candidate]:
         edits = edits_for(path, forward)
         verb = "move {} to" if len(edits) > len(forward.statements) else "compute {} again"
         yield _recomputing(path, f"{verb.format(_names(forward))} {forward.where}", edits)
+    # After `value = next_value`, the line to repeat is the one that gave `value` its first value, before the loop.
+    for use in path.uses[:1] if path.cut.is_from_earlier_batch else ():
+        anchor, key = use.statement, key_of(use.expressions[0])
+        assignments = (
+            each for each in ast.walk(anchor.body) if isinstance(each, ast.Assign) and each.lineno < anchor.span[0]
+        )
+        for first in (
+            each for each in assignments if key_of(each.targets[0]) == key and isinstance(each.value, ast.Call)
+        ):
+            forward = Forward([anchor.beside(first)], anchor)
+            yield _recomputing(path, f"compute {_names(forward)} {forward.where}", edits_for(path, forward))
+
+
+def _reattached(path: StalePath) -> Iterator[Candidate]:
+    """A score of detached fakes has been used again for the generator, which needs one of the fakes themselves."""
+    for forward in forwards_of(path, path.outdated | (path.tainted & path.old)):
+        calls = (
+            (each, node) for each in forward.statements for node in ast.walk(each.node) if isinstance(node, ast.Call)
+        )
+        changes = [
+            lines.replaced(statement.file, call, ast.unparse(call.func.value))
+            for statement, call in calls
+            if isinstance(call.func, ast.Attribute) and call.func.attr == "detach"
+        ]
+        if changes:
+            summary = f"compute {_names(forward)} again {forward.where}, with no detach"
+            meaning = "That term of the loss then trains the network which made its input."
+            yield Candidate(summary, tuple(edits_for(path, forward, changes, may_move=False)), meaning=meaning)
 
 
 def _recomputing(path: StalePath, summary: str, edits: list[Edit]) -> Candidate:
@@ -184,11 +247,16 @@ def _recomputing(path: StalePath, summary: str, edits: list[Edit]) -> Candidate:
     if path.changed_weights:
         changed = path.live.networks_of(path.changed_weights)
         meaning = f"The same losses train the same networks, and this one now sees the updated {changed}."
-    return Candidate(summary, tuple(edits), meaning=meaning, doubt=path.why_old_may_be_meant(), recomputes=True)
+    if doubt := path.why_old_may_be_meant():
+        meaning += " Any comparison with the old value is lost."
+    return Candidate(summary, tuple(edits), meaning=meaning, doubt=doubt, recomputes=True)
 
 
 def _names(forward: Forward) -> str:
-    last = forward.statements[-1]
+    return _names_of(forward.statements[-1])
+
+
+def _names_of(last: Statement) -> str:
     return ", ".join(f"`{ast.unparse(each)}`" for each in last.targets()[:3]) or f"`{ast.unparse(last.node)}`"
 
 
@@ -222,14 +290,48 @@ def _spoilers_moved(path: StalePath) -> Iterator[Candidate]:
     backward = failed.beside(_beside(failed, spoilers[0]))
     moves = [
         (units, backward, f"move `{ast.unparse(spoilers[0].node)}` to after the backward pass"),
-        ([*block[start : block.index(units[0])], *units], end_of_update(backward), "swap the two updates"),
+        (
+            [*block[start : block.index(units[0])], *units],
+            end_of_update(backward),
+            f"move the update of `{ast.unparse(spoilers[0].node)}` to after this one",
+        ),
     ]
+    if restriction := _restricted_to_its_own(path, backward):
+        moves.insert(1, (units, backward, f"{moves[0][2]}, and pass `inputs` to that"))
     for moved, anchor, summary in moves:
         if all(lines.has_own_lines(failed.file, each) for each in (*moved, anchor.node)):
             insertion = lines.inserted_after(
                 failed.file, anchor.node, [lines.text_of(failed.file, each) for each in moved]
             )
-            yield Candidate(summary, (*(lines.deleted(failed.file, each) for each in moved), insertion))
+            yield Candidate(
+                summary,
+                (
+                    *(lines.deleted(failed.file, each) for each in moved),
+                    insertion,
+                    *(restriction if "`inputs`" in summary else ()),
+                ),
+            )
+
+
+def _restricted_to_its_own(path: StalePath, backward: Statement) -> list[Edit]:
+    """Keeps the failing loss from the other networks, by naming those that the next step is for."""
+    match backward.node, end_of_update(backward).node:
+        case ast.Expr(ast.Call(ast.Attribute(_, "backward")) as call), ast.Expr(ast.Call(ast.Attribute(_, "step"))):
+            block = lines.block_of(backward.node, backward.body)
+            later = (node for each in block[block.index(backward.node) :] for node in ast.walk(each))
+            receiver = next(node.value for node in later if isinstance(node, ast.Attribute) and node.attr == "step")
+            optimizer = path.live.value_in(receiver, backward)
+        case _:
+            return []
+    left = weight_ids([optimizer]) if isinstance(optimizer, Optimizer) else set()
+    parts = []
+    for holder in (each for each in path.live.reachable_from(backward) if isinstance(each.value, Module)):
+        weights = list(holder.value.parameters())
+        if weights and all(each.requires_grad and id(each) in left for each in weights):
+            parts.append(f"{holder.spelling}.parameters()")
+            left -= set(map(id, weights))
+    inputs = f"list({parts[0]})" if len(parts) == 1 else f"[{', '.join(f'*{part}' for part in parts)}]"
+    return [lines.with_keyword(backward.file, call, "inputs", inputs)] if parts and not left else []
 
 
 def _beside(statement: Statement, other: Statement) -> ast.stmt:
@@ -304,3 +406,6 @@ def _clearing(path: StalePath, leaked_into: list[Tensor]) -> Candidate | None:
             edit = lines.inserted_before(statement.file, statement.node, calls)
             return Candidate(f"call `{calls[0]}` first", (edit,), meaning=meaning)
     return None
+
+
+_CUTTING = (_detached_at_use, _detached_earlier, _without_graph, _second_forward, carried_candidates)

@@ -69,11 +69,12 @@ def solve(script: Script, dirpath: str | None, timeout: float, applies: bool) ->
     if is_sure:
         _show(f"lightning-inplace: solved in {runs} of the script")
     elif versions:
-        why = f" {search.doubts[0][0].upper()}{search.doubts[0][1:]}." if search.doubts else ""
-        _show(f"lightning-inplace: only you can say what is meant, after {runs} of the script.{why}")
+        found = "1 edit trains" if len(versions) == 1 else f"{len(versions)} edits train"
+        _show(f"lightning-inplace: {found}, after {runs} of the script. Only you can say what is meant.")
     else:
         _show(f"lightning-inplace: {ending}")
-        _show(describe(printer.conflicts) if printer.conflicts else f"The script stops with {printable(first.error)}")
+        advice = [each.advice for each in printer.conflicts if not each.carrier] if printer.conflicts else [first.error]
+        _show("\n".join(line for each in dict.fromkeys(advice) for line in labelled("note", each)))
     for solution in report.solutions:
         _show(
             solution_text(
@@ -191,4 +192,5 @@ def _say(text: str) -> None:
 
 
 def _show(text: str) -> None:
-    print(terminal.styled(f"\n{text}", sys.stdout), flush=True)
+    if text:
+        print(terminal.styled(f"\n{text}", sys.stdout), flush=True)

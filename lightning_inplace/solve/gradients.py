@@ -33,6 +33,7 @@ class _Weight:
     number: int
     steps: int = 0
     last_step: int = -1
+    last_reached: int = -1  # how many steps had been taken when a pass last left gradient in it
     sources: dict[Site, tuple[int, int]] = field(default_factory=dict)
     gradient: tuple[int, int] | None = None  # its id and version, as the latest pass left it
 
@@ -66,6 +67,7 @@ class Gradients:
         for weight, number in paths.items():
             if (known := self._weights.get(weight)) is not None and weight.grad is not None:
                 known.sources[site] = (known.sources.get(site, (0, 0))[0] + number) % _MODULUS, self.steps
+                known.last_reached = self.steps
                 known.gradient = id(weight.grad), version_of(weight.grad)
 
     def note_step(self, optimizer: Optimizer) -> None:
@@ -90,8 +92,8 @@ class Gradients:
         self._buffers.append([((name, number), _sketch(buffer), 0) for name, buffer in plain])
 
     def awaiting_step(self, since: int) -> list[Tensor]:
-        """The weights that hold a gradient, and have had no step since so many were taken."""
-        return [weight for weight, known in self._weights.items() if known.sources and known.last_step < since]
+        """The weights that have had a gradient but no step, since so many steps were taken."""
+        return [weight for weight, known in self._weights.items() if known.last_step < since <= known.last_reached]
 
     def leaked_into(self, weights: Iterable[Tensor], site: Site) -> list[Tensor]:
         """Those that hold another site's gradient, from before a step that was not theirs."""
@@ -104,8 +106,11 @@ class Gradients:
         return [weight for weight in weights if weight in self._weights and has_leak(self._weights[weight])]
 
     def record(self, since: int) -> Record:
-        """A gradient whose step has yet to come counts too."""
-        pending = [self._entry_for(weight) for weight in self.awaiting_step(since)]
+        """For a weight whose optimizer has yet to step, it is noted that a loss reaches it."""
+        awaiting = (self._weights[weight] for weight in self.awaiting_step(since))
+        pending: list[tuple[Key, Tensor, int]] = [
+            ((f"awaiting {known.number}", 0), torch.zeros(_BUCKETS + 1, device="cpu"), 1) for known in awaiting
+        ]
         return Record(_plain([*self._noted, pending]), _plain(self._buffers))
 
     def _entry_for(self, weight: Tensor) -> tuple[Key, Tensor, int]:

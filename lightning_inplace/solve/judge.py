@@ -20,7 +20,7 @@ _SPARE_SECONDS = 120
 
 LEAK = "one loss leaves gradient for another loss's step, which may not be meant"
 _NO_GRADIENT = "the code as written gives no gradient to compare with"
-DRAWS = "the edit draws new random values, and other results may depend on the first ones"
+_DRAWS = "the edit draws new random values, and other results may depend on the first ones"
 _CONTROL = "the gradients depend on what `grad` returns, and only you can say whether they are to flow through it"
 
 
@@ -90,8 +90,8 @@ class Judge:
         doubt = doubt or (LEAK if self._of_graphs and reference.leaks else "")
         if self.are_alike(reference, record):
             return Judgement(Verdict.CHOICE if doubt else Verdict.SAME, doubt)
-        if candidate.recomputes and self.are_alike(*(records := frozen())):
-            doubt = DRAWS if draws_anew(*records) else doubt
+        if candidate.recomputes and self.are_alike(*(records := frozen())) and records[0].shows_training:
+            doubt = _DRAWS if draws_anew(*records) else doubt
             return Judgement(Verdict.CHOICE if doubt else Verdict.NEWER, doubt)
         if self._allow_for_noise() and self.are_alike(reference, record):
             return Judgement(Verdict.CHOICE if doubt else Verdict.SAME, doubt)

@@ -26,7 +26,6 @@ from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.records import Fault, Owner, Save, Storage
 
 _MASKS = ("bernoulli_", "dropout", "rrelu", "attention", "rnn", "lstm", "gru")
-_NUDGE = 0.01
 
 
 class TolerantRepairer(Repairer):
@@ -83,12 +82,8 @@ class Freezer(TorchDispatchMode):
         self.__enter__()  # type: ignore[no-untyped-call]
         register_module_forward_pre_hook(self._restore_vectors)
 
-    def add_weights(self, weights: Iterable[Tensor]) -> None:
-        """A layer that starts at zero would stay so, and would hide the gradient of every layer before it."""
+    def begin_training(self) -> None:
         self._is_on = True
-        for weight in (each for each in weights if type(each) in (Tensor, torch.nn.Parameter) and not each.is_meta):
-            if weight.is_floating_point() and weight.layout is torch.strided and not weight.any():
-                weight.data.add_(_NUDGE * torch.arange(weight.numel(), device=weight.device).view_as(weight).cos())
 
     def before_step(self, weights: Iterable[Tensor]) -> None:
         self._before_steps.append([(weight, weight.detach().clone()) for weight in weights])

@@ -12,7 +12,7 @@ from functools import partial
 
 from lightning_inplace.fixes.edits import Candidate, Problem
 from lightning_inplace.report import Attempt, Conflict
-from lightning_inplace.solve.judge import DRAWS, LEAK, Judge, Judgement, Trials
+from lightning_inplace.solve.judge import LEAK, Judge, Judgement, Trials
 from lightning_inplace.solve.record import Record, starves
 from lightning_inplace.solve.sandbox.process import Crashed, TimedOut
 from lightning_inplace.solve.trial import Mode, Outcome
@@ -67,7 +67,6 @@ class Search:
         self._trials = trials
         self._progress = progress
         self.attempts: list[Attempt] = []
-        self.doubts: list[str] = []
 
     def solve(self, version: Version) -> list[Version]:
         """One version that is sure, or the choices, or none."""
@@ -92,7 +91,9 @@ class Search:
     def _solve_problem(self, version: Version, problem: Problem, outcome: Outcome) -> list[Version]:
         fault = self._fault_of(version, problem, outcome)
         postponed = []
-        for candidate in problem.candidates:
+        for proposed in problem.candidates:
+            summary, meaning = map(version.renumbered, (proposed.summary, proposed.meaning))
+            candidate = replace(proposed, summary=summary, meaning=meaning)
             if self._trials.count >= _MOST_TRIALS or (candidate.doubt and len(fault.choices) >= MOST_CHOICES):
                 continue
             if (edited := self._run(fault, candidate)) is None:
@@ -192,13 +193,10 @@ class Search:
         if verdict is not Verdict.CHOICE and not fault.has_other_reading:
             self._note(candidate, _SAID[verdict], is_kept=True)
             updates = fault.judge.reference.record.updates if fault.judge else 0
-            meaning = "" if verdict is Verdict.SAME else candidate.meaning
+            meaning = "" if verdict is Verdict.SAME and not candidate.recomputes else candidate.meaning
             return self.solve(edited.with_step(Step(candidate.summary, verdict, meaning, updates)))
         fault.has_other_reading |= candidate.is_other_reading and judgement.differs
         self._note(candidate, f"a choice: {reason or _SAID[verdict]}", is_kept=True)
-        self.doubts += [reason] if reason and not judgement.differs else []
-        if reason == DRAWS:
-            candidate = replace(candidate, meaning=f"{candidate.meaning} Here {DRAWS}.")
         clearing = fault.problem.clearing
         if clearing is not None and record.leaks and not judgement.differs:
             both = Candidate(f"{candidate.summary}, and {clearing.summary}", (*candidate.edits, *clearing.edits))
@@ -207,7 +205,8 @@ class Search:
                 self._note(both, "a choice: it changes the gradients", is_kept=True)
                 self._put_by(fault, both, cleared)
         meaning = candidate.meaning or "It gives the gradients of your code as written."
-        meaning += f" Here {LEAK}." if record.leaks and fault.problem.stale_nodes else ""
+        doubts = [reason] * (not judgement.differs) + [LEAK] * (record.leaks and bool(fault.problem.stale_nodes))
+        meaning += "".join(f" But {doubt}." for doubt in dict.fromkeys(filter(None, doubts)))
         self._put_by(fault, replace(candidate, meaning=meaning), edited)
         return []
 

@@ -186,6 +186,7 @@ class _TrackedTrial(_PlainTrial):
         self._window: _Window | None = None
         self._latest = _Window((), 0, 0)  # the window that would begin with the latest backward pass
         self._stepping: list[Optimizer] = []
+        self._building: set[tuple[str, int]] = set()  # the lines that have given weights to an optimizer
         self._draws: dict[int, int] = {}
         self._uses_half_precision = False
 
@@ -194,10 +195,11 @@ class _TrackedTrial(_PlainTrial):
 
         def add_param_group(optimizer: Optimizer, group: dict[str, Any]) -> None:
             add_group(optimizer, group)
+            self._building.update(_users_lines())
             with without_function_modes():
-                self._gradients.add_weights(weights := optimizer.param_groups[-1]["params"])
+                self._gradients.add_weights(optimizer.param_groups[-1]["params"])
                 if self._freezer is not None:
-                    self._freezer.add_weights(weights)
+                    self._freezer.begin_training()
 
         Optimizer.add_param_group = add_param_group  # type: ignore[assignment, method-assign]
         register_optimizer_step_pre_hook(self._before_step)
@@ -246,8 +248,7 @@ class _TrackedTrial(_PlainTrial):
     def _begin_pass(self) -> None:
         passes, request = self._outcome.passes, self._request
         self._note_repair()
-        frames = traceback.walk_stack(sys._getframe())
-        site = tuple((frame.f_code.co_filename, line) for frame, line in frames if is_users(frame.f_code.co_filename))
+        site = _users_lines()
         self._latest = _Window(site, passes, self._gradients.steps)
         if passes == request.failing_pass:
             self._window = self._latest
@@ -297,7 +298,9 @@ class _TrackedTrial(_PlainTrial):
         evidence = self._findings.diagnose(faults, torch_message, failed)
         if (path := evidence.path) is not None:
             leaked_into = self._gradients.leaked_into(path.graph.weights.values(), self._latest.site)
-            self._outcome.problems.append(stale_problem(path, leaked_into, self._recorders.records.gaps))
+            self._outcome.problems.append(
+                stale_problem(path, leaked_into, self._building, self._recorders.records.gaps)
+            )
         self._outcome.problems += self._findings.patching.problems(evidence.faults)
         self.end(self._findings.error_for(evidence, torch_message))
 
@@ -318,6 +321,11 @@ class _TrackedTrial(_PlainTrial):
             outcome.met_compiled = self._recorders.met_compiled
             outcome.report = self._loop.run.report
         finish(outcome)
+
+
+def _users_lines() -> Site:
+    frames = traceback.walk_stack(sys._getframe())
+    return tuple((frame.f_code.co_filename, line) for frame, line in frames if is_users(frame.f_code.co_filename))
 
 
 def _is_half_precision(graph: LossGraph) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -81,6 +82,10 @@ class Version:
 
     def original_lines(self, lines: Iterable[tuple[str, int]]) -> frozenset[tuple[str, int]]:
         return frozenset(self.original_line(*each) for each in lines)
+
+    def renumbered(self, text: str) -> str:
+        """A sentence about this version, with the line numbers that the user sees in the files on disk."""
+        return re.sub(r"([^\s`]+\.py):(\d+)", lambda at: f"{at[1]}:{self.original_line(at[1], int(at[2]))[1]}", text)
 
     def diff(self) -> Diff:
         return diff_of({path: pair for path, pair in self.files.items() if pair[0] != pair[1]})

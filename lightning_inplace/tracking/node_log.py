@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_inplace._torch.graph import node_number
 from lightning_inplace.tracking.observer import Observer
-from lightning_inplace.tracking.operations import Operation
+from lightning_inplace.tracking.operations import BACKWARD, Operation
 from lightning_inplace.tracking.places import Place
 
 _MOST_PLACES_IN_A_BATCH = 200_000
@@ -27,7 +27,10 @@ class NodeLog(Observer):
             self._batches[1:] = [*self._batches[1:][-2:], deque(maxlen=_MOST_PLACES_IN_A_BATCH)]
 
     def finished(self, operation: Operation, result: object) -> None:
-        if made_nodes(operation):
+        # With `create_graph`, a backward pass makes nodes too.
+        if made_nodes(operation) or (
+            operation.op is BACKWARD and operation.place.end_node > operation.place.first_node
+        ):
             self._batches[-1].append(operation.place)
 
     def places(self) -> list[Place]:

@@ -125,6 +125,64 @@ trainer = L.Trainer(max_epochs=1, accelerator="cpu", callbacks=[InplaceGuard()],
 trainer.fit(model, torch.utils.data.DataLoader(torch.randn(15, 2), batch_size=3))
 """
 
+TRAINED_LATER = """
+coder, head = nn.Sequential(nn.Linear(3, 4), nn.Tanh()), nn.Linear(4, 1)
+optimizer, rows, seen = torch.optim.SGD(head.parameters(), 0.1), torch.randn(5, 3), []
+for epoch in range(2):
+    if epoch:
+        optimizer.add_param_group({"params": coder.parameters()})
+    codes = coder(rows)
+    for _ in range(8):
+        loss = head(codes).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        seen.append(loss.item())
+"""
+
+WIDTH_FROM_THE_CONSTRUCTOR = """
+class Bump(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log_width = nn.Parameter(torch.zeros(3))
+        self.width = self.log_width.exp()
+
+    def forward(self, inputs):
+        return inputs / self.width
+
+model = Bump()
+optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
+for _ in range(3):
+    loss = model(torch.randn(5, 3)).square().mean()"""
+
+IN_METHODS = """
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.painter, self.judge = nn.Sequential(nn.Linear(2, 3), nn.Tanh()), nn.Linear(3, 1)
+
+    def judge_backward(self):
+        self.judge(self.fake).square().mean().backward()
+
+    def painter_backward(self):
+        (loss := (self.judge(self.fake) - 1).square().mean()).backward()
+        seen.append(loss.item())
+
+    def update(self):
+        self.fake = self.painter(torch.randn(4, 2))
+        for_judge.zero_grad()
+        self.judge_backward()
+        for_judge.step()
+        for_painter.zero_grad()
+        self.painter_backward()
+        for_painter.step()
+
+model, seen = Pair(), []
+for_painter, for_judge = (torch.optim.SGD(each.parameters(), 0.1) for each in model.children())
+for _ in range(3):
+    model.update()
+"""
+
 SURE = {
     "an advantage": (ACTOR_CRITIC, ("* surprise)", "* surprise.detach())")),
     "a verdict": (GAN, NEW_VERDICT),
@@ -155,6 +213,12 @@ SURE = {
         ("loss.backward()", "loss.backward(); model[2].weight.data.mul_(0.9)"),
     ),
     "a replay buffer": (REPLAY, ("(action, ", "(action.detach(), ")),
+    "a network that is trained later": (TRAINED_LATER, ("head(codes)", "head(coder(rows))")),
+    "a value from the constructor": (WIDTH_FROM_THE_CONSTRUCTOR + UPDATE, ("/ self.width", "/ self.log_width.exp()")),
+    "fakes in an attribute": (
+        IN_METHODS,
+        ("self.judge(self.fake).square()", "self.judge(self.fake.detach()).square()"),
+    ),
     "no optimizer": (BY_HAND, ("hidden.tanh()", "model[0](inputs).tanh()")),
     "a result of grad that is only read": (
         MODEL + GRADIENT_PENALTY.replace("slope.square()", "slope.detach().square()") + UPDATE,
@@ -184,6 +248,12 @@ FOR_THE_AUTHOR = {
             "    real, ", "    for_painter.zero_grad()\n    real, "
         ),
         ("painter_loss = -verdict.mean()", "for_painter.zero_grad(); painter_loss = -judge(forged).mean()"),
+    ),
+    "a term that trains nothing": (
+        GAN.replace("= judge(forged)", "= judge(forged.detach())").replace(
+            "-verdict.mean()", "forged.mean() - verdict.mean()"
+        ),
+        ("- verdict.mean()", "- judge(forged).mean()"),
     ),
     "a state in an object": (
         RECURRENT.format(memory="box.memory", flag=""),
