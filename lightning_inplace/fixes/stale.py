@@ -59,6 +59,7 @@ def _families(path: StalePath) -> list[Family]:
     if path.is_state and path.holders:
         learners = set(map(id, path.cut.learners))
         is_data = learners and learners.isdisjoint(map(id, path.cut.losers))  # as an actor's moves are to its critic
+        is_data = is_data or not path.graph.children.keys() >= set(path.holders[0].nodes())  # a sample of a memory
         return [_without_graph, carried_candidates] if is_data else [carried_candidates, _without_graph]
     if path.is_carried_on:
         return [carried_candidates, _without_graph, _recomputed, _detached_at_use]
