@@ -214,6 +214,19 @@ class Activations:
 
 
 @dataclass
+class Growth:
+    """Memory that rises with each step. `site` made what stays, and `holder` is the user's name for what keeps it.
+
+    Either is missing if it was not found. `advice` is a sentence with the edit.
+    """
+
+    bytes_per_step: int
+    site: Site | None = None
+    holder: str = ""
+    advice: str = ""
+
+
+@dataclass
 class Memory(MemoryParts):
     """The worst batch that was measured. Its own parts are those at the peak, and add up to `peak_bytes`.
 
@@ -228,6 +241,7 @@ class Memory(MemoryParts):
     timeline: list[MemoryParts] = field(default_factory=list)  # in the order of events, with the peak among them
     largest_activations: list[Activations] = field(default_factory=list)
     withheld: list[str] = field(default_factory=list)  # why a checkpoint that might help most is not offered
+    growth: Growth | None = None
 
 
 @dataclass
