@@ -248,7 +248,7 @@ class Memory(MemoryParts):
 class Saving:
     """One change that would lower the peak, with all else as it is. `lines` are the ones to edit."""
 
-    action: str  # "inplace" or "checkpoint"
+    action: str  # "inplace", "out_of_place" or "checkpoint"
     modules: list[str]
     peak_bytes_saved: int
     module_class: str = ""
@@ -263,6 +263,10 @@ class AuditEntry:
 
     `kept` says that the spared bytes would have lived until backward. A site that is not `checked` is not known to be
     safe or unsafe, as when no backward pass followed it.
+
+    `peak_bytes_saved` and `ms_saved` say how much lower the peak and a batch's time are than if this site ran out of
+    place. They are negative where in-place costs, and None if not known. Peaks do not add up, so
+    `line_peak_bytes_saved` is the figure for all the sites that have the same `line`, changed together.
     """
 
     site: Site
@@ -271,6 +275,15 @@ class AuditEntry:
     kept: bool = False
     reason: str = ""
     checked: bool = True
+    peak_bytes_saved: int | None = None
+    ms_saved: float | None = None
+    line_peak_bytes_saved: int | None = None
+
+    @property
+    def line(self) -> tuple[object, ...]:
+        """Equal for the sites with one verdict that one edit would change: at the flag, or else at the write."""
+        where = self.site.built or self.site
+        return where.file, where.line, self.site.op, self.site.module_class, self.safe, self.checked, self.reason
 
 
 @dataclass

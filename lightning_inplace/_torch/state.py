@@ -1,7 +1,7 @@
 """The state that torch keeps for each thread: function modes, tracers and the running transform."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -87,3 +87,10 @@ handed_value = partial(get_value, _BACKWARD_KEY)
 def is_mutating(operator: Any) -> bool:
     """For an operator as a dispatch mode is given it."""
     return bool(operator._schema.is_mutable)
+
+
+@contextmanager
+def without_any_modes() -> Iterator[None]:
+    """For tensor work of our own, which a user's counter of operations must not see."""
+    with without_function_modes(), _C._DisableTorchDispatch():
+        yield

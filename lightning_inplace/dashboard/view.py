@@ -107,9 +107,10 @@ def report_view(report: Report, diff: bytes = b"", folder: str = "") -> View:
                 "count": group.count,
                 "checked": group.first.checked,
                 "safe": group.first.safe and group.first.checked,
-                "kept": group.first.kept,
+                "built": group.first.site.built and _frame(group.first.site.built),
                 "reason": group.first.reason,
-                "spared_bytes": group.spared_bytes,
+                "peak_bytes_saved": group.peak_bytes_saved,
+                "ms_saved": group.ms_saved,
             }
             for group in fold_audit(report.audit)
         ],

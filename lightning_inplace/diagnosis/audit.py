@@ -1,6 +1,7 @@
 """Says of each in-place site whether it was safe, why, and what it spares."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from os.path import basename
 
 from lightning_inplace.diagnosis.sites import Sites
@@ -16,11 +17,13 @@ def audit_of(
     sites: Sites,
     is_reliable: bool,
     checks_values: bool,
+    gains_of: Callable[[list[object]], tuple[int | None, float | None]],
 ) -> list[AuditEntry]:
-    """Unless the records are reliable, no site is called safe."""
+    """Unless the records are reliable, no site is called safe. `gains_of` takes the keys of places."""
     culprits = {(each.write.file, each.write.line, each.write.module): each for each in reversed(conflicts)}
     patched = {(basename(each.site.file), each.site.line, each.site.module) for each in patches}
     entries: dict[object, AuditEntry] = {}
+    keys: defaultdict[object, list[object]] = defaultdict(list)
     for use in uses:
         site = sites.of(use.write.place)
         entry = AuditEntry(site, safe=False, kept=use.kept)
@@ -38,7 +41,15 @@ def audit_of(
         else:
             entry.reason, entry.safe = _safe(use), True
         entry.kept &= use.spared_bytes > 0
-        entries.setdefault((site.file, site.line, site.module, site.op), entry).spared_bytes += use.spared_bytes
+        key = site.file, site.line, site.module, site.op
+        entries.setdefault(key, entry).spared_bytes += use.spared_bytes
+        keys[key].append(use.write.place.key)
+    on_lines: defaultdict[object, list[object]] = defaultdict(list)
+    for key, entry in entries.items():
+        on_lines[entry.line] += keys[key]
+    for key, entry in entries.items():
+        entry.peak_bytes_saved, entry.ms_saved = gains_of(keys[key])
+        entry.line_peak_bytes_saved = gains_of(on_lines[entry.line])[0]
     return list(entries.values())
 
 

@@ -131,7 +131,7 @@ def _sections(report: Report) -> dict[str, str]:
         "inplace/fix": _paragraphs("\n".join(patches), *solutions, report.diff and report.diff + after_diff),
         "inplace/layers": "\n".join(tables.layer_table(report, _MOST_TEXT_ITEMS) if report.layers else []),
         "inplace/notes": _paragraphs(report.error, *report.unchecked, *report.notes),
-        "inplace/site_audit": "\n".join(tables.audit_lines(report.audit, _MOST_TEXT_ITEMS)),
+        "inplace/site_audit": "\n".join(tables.audit_lines(report, _MOST_TEXT_ITEMS)),
     }
 
 

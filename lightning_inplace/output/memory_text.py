@@ -7,7 +7,7 @@ from lightning_inplace.text import fold_names, printable, size
 _PHASES = {"forward": "the forward pass", "backward": "backward", "optimizer": "the optimizer's step"}
 _MOST_SAVINGS_IN_MESSAGE = 3
 _ROOM = WIDTH - 6  # advice is indented by that much at most
-_NOTHING_FOUND = "No checkpoint or in-place module was found that safely lowers it by 2% or more."
+_NOTHING_FOUND = "No checkpoint or in-place flag was found that safely lowers it by 2% or more."
 _OTHER_WAYS = {
     "activations": "A smaller batch, with gradient accumulation, or mixed precision would lower it.",
     "optimizer state": "An optimizer with less state would lower it, as would sharding it over several devices.",
@@ -70,7 +70,7 @@ def _saving_heading(saving: Saving) -> str:
     modules = _modules(saving.modules, saving.module_class)
     if saving.action == "checkpoint":
         return f"{size(saving.peak_bytes_saved)} less: checkpoint {modules}, for {saving.extra_ms:,.1f} ms more a batch"
-    return f"{size(saving.peak_bytes_saved)} less: make {modules} in-place"
+    return f"{size(saving.peak_bytes_saved)} less: make {modules} {'in-place' if saving.action == 'inplace' else 'run out of place'}"
 
 
 def _modules(names: list[str], module_class: str) -> str:

@@ -25,6 +25,8 @@ class AuditGroup:
     count: int
     modules: str
     spared_bytes: int
+    peak_bytes_saved: int | None
+    ms_saved: float | None
 
 
 def fold_patches(patches: list[Patch]) -> list[PatchGroup]:
@@ -43,19 +45,23 @@ def fold_patches(patches: list[Patch]) -> list[PatchGroup]:
 
 
 def fold_audit(audit: list[AuditEntry]) -> list[AuditGroup]:
-    """The unsafe come first, then those that lower the peak most, so that a list cut short keeps what matters."""
+    """The unsafe come first, then those that move the peak most, so that a list cut short keeps what matters."""
     groups: dict[tuple[object, ...], list[AuditEntry]] = {}
     for entry in audit:
-        groups.setdefault((line_of(entry.site), entry.safe, entry.checked, entry.kept, entry.reason), []).append(entry)
+        groups.setdefault(entry.line, []).append(entry)
     folded = [
         AuditGroup(
             first=group[0],
             count=len(group),
             modules=fold_names(entry.site.module for entry in group),
             spared_bytes=sum(entry.spared_bytes for entry in group),
+            peak_bytes_saved=group[0].line_peak_bytes_saved,
+            ms_saved=None if group[0].ms_saved is None else sum(entry.ms_saved or 0 for entry in group),
         )
         for group in groups.values()
     ]
-    return sorted(
-        folded, key=lambda group: (group.first.safe, not group.first.checked, not group.first.kept, -group.spared_bytes)
-    )
+
+    def rank(group: AuditGroup) -> tuple[object, ...]:
+        return group.first.safe, not group.first.checked, -abs(group.peak_bytes_saved or 0), -group.spared_bytes
+
+    return sorted(folded, key=rank)

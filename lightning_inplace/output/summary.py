@@ -40,7 +40,9 @@ def sections(report: Report) -> dict[str, list[str]]:
         "Memory": memory_lines(report.memory) if report.memory else [],
         "What would lower the peak (each by itself)": _saving_lines(report),
         f"Heaviest layers (of {len(report.layers):,}; per batch, children left out)": _layer_lines(report),
-        f"In-place audit ({_audit_share(report)})": tables.audit_lines(report.audit, _MOST_AUDIT_ITEMS),
+        f"In-place audit ({_audit_share(report)})": tables.audit_lines(
+            report, _MOST_AUDIT_ITEMS, only_what_matters=True
+        ),
         "Not checked": [printable(gap) for gap in report.unchecked],
         "Notes": note_lines + tables.left_out(report.notes, _MOST_ITEMS, "more note"),
     }
@@ -85,7 +87,9 @@ def _solution_lines(solution: Solution) -> list[str]:
 
 
 def _saving_lines(report: Report) -> list[str]:
-    return saving_lines(report.memory, report.savings[:_MOST_SAVINGS]) if report.memory else []
+    memory = report.memory
+    is_worth_it = memory is not None and (memory.ran_out or memory.peak_bytes >= tables.TRIVIAL_BYTES)
+    return saving_lines(memory, report.savings[:_MOST_SAVINGS]) if memory and is_worth_it else []
 
 
 def _layer_lines(report: Report) -> list[str]:

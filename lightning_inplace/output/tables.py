@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
-from lightning_inplace.output.repeats import fold_audit, fold_patches
-from lightning_inplace.report import AuditEntry, Layer, Patch, Report, Status
-from lightning_inplace.text import plural, printable, site_heading, size
+from lightning_inplace.output.repeats import AuditGroup, fold_audit, fold_patches
+from lightning_inplace.report import Layer, Patch, Report, Status
+from lightning_inplace.text import location, plural, printable, site_heading, size
 
 ROOT_LABEL = "(root)"
+TRIVIAL_BYTES = 4 << 20  # a smaller peak gets no advice
 _WIDEST_NAME = 48
+_LEAST_SHARE = 0.02
+_LEAST_MS = 0.01
 
 
 def outcome(report: Report) -> str:
@@ -92,17 +95,48 @@ def patch_lines(patches: list[Patch], most: int) -> list[str]:
     return lines + left_out(groups, most, "more line")
 
 
-def audit_lines(audit: list[AuditEntry], most: int) -> list[str]:
-    groups = fold_audit(audit)
+def audit_lines(report: Report, most: int, only_what_matters: bool = False) -> list[str]:
+    every = fold_audit(report.audit)
+    groups = [group for group in every if not only_what_matters or _matters(group, report)]
     lines = []
     for group in groups[:most]:
-        entry = group.first
-        fate = "kept until backward" if entry.kept else "freed at once"
-        spares = f"spares {size(group.spared_bytes)} that would be {fate}" if group.spared_bytes else "spares nothing"
+        entry, built = group.first, group.first.site.built
         state = "safe" if entry.safe else "UNSAFE" if entry.checked else "?"
-        lines.append(f"{state:6}  {site_heading(entry.site, group.modules)}")
-        lines.append(f"{'':6}  " + printable("; ".join(filter(None, [entry.reason, spares]))))
-    return lines + left_out(groups, most, "more line")
+        lines.append(
+            f"{state:6}  {site_heading(entry.site, group.modules)}" + (f", set at {location(built)}" if built else "")
+        )
+        lines.append(f"{'':6}  " + printable("; ".join(filter(None, [entry.reason, in_place_effect(group)]))))
+    lines += left_out(groups, most, "more line")
+    if others := sum(group.count for group in every) - sum(group.count for group in groups):
+        lines.append(
+            f"{'The others are' if groups else 'All are'} safe, and none moves the peak or the time by 2% ({plural(others, 'site')})."
+        )
+    return lines
+
+
+def in_place_effect(group: AuditGroup) -> str:
+    """Against the same sites out of place. Empty if that is not known."""
+    saved, ms = group.peak_bytes_saved, group.ms_saved
+    if saved is None:
+        return ""
+    peak = (
+        f"{'lowers' if saved > 0 else 'raises'} the peak by {size(abs(saved))}" if saved else "leaves the peak as it is"
+    )
+    time = f", and {'saves' if ms > 0 else 'costs'} about {abs(ms):,.2f} ms" if ms and abs(ms) >= _LEAST_MS else ""
+    return f"in place, it {peak}{time}"
+
+
+def _matters(group: AuditGroup, report: Report) -> bool:
+    """With no peak to compare with, every site might."""
+    memory, step = report.memory, report.whole_step
+    if not group.first.safe or memory is None or step is None:
+        return True
+    moves_peak = (
+        memory.peak_bytes >= TRIVIAL_BYTES and abs(group.peak_bytes_saved or 0) >= _LEAST_SHARE * memory.peak_bytes
+    )
+    return moves_peak or abs(group.ms_saved or 0) >= max(
+        _LEAST_SHARE * (step.forward_ms + step.backward_ms), 10 * _LEAST_MS
+    )
 
 
 def left_out(items: Sequence[object], most: int, noun: str) -> list[str]:

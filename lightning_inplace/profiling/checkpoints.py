@@ -8,6 +8,7 @@ from functools import cache
 
 from lightning_inplace._torch.modules import has_forward_hooks, is_module_call
 from lightning_inplace.origins import is_users
+from lightning_inplace.profiling.side_effects import CHANGES_ARGUMENT
 from lightning_inplace.profiling.timeline import ModuleRun, Timeline
 from lightning_inplace.report import Frame
 from lightning_inplace.source.syntax import frame_of, nodes_around
@@ -74,6 +75,8 @@ class Checkpoints:
         return list({location(line): line for line in lines}.values())
 
     def advice(self, names: list[str], edits: list[str], unreached: list[str]) -> str:
+        if switch := self._switch_for(names):
+            return f"call `{switch}.gradient_checkpointing_enable()` before training. Each layer then runs twice."
         edit = ", and ".join(edits) or f"once the model is built, run {self._wrapping_code(names)}"
         advice = f"{edit}. `checkpoint` is in torch.utils.checkpoint. The forward then runs twice"
         if any(run.updates_statistics for run in self._runs_of(names)):
@@ -82,6 +85,17 @@ class Checkpoints:
         if unreached:
             advice += f" Memory ran out before {fold_names(unreached)} had run, so the figures leave those out."
         return advice
+
+    def _switch_for(self, names: list[str]) -> str:
+        """The Hugging Face model whose own switch checkpoints these layers. It also turns their cache off."""
+        if all(hasattr(self._names.module(name), "gradient_checkpointing") for name in names):
+            ancestors = self._ancestors(names[0])
+            for owner in reversed(ancestors):
+                model = self._names.module(owner)
+                is_layer = not any(hasattr(self._names.module(name), "gradient_checkpointing_enable") for name in names)
+                if is_layer and getattr(model, "supports_gradient_checkpointing", False):
+                    return ".".join(filter(None, ["model", owner.removeprefix(ancestors[-1]).lstrip(".")]))
+        return ""
 
     def _runs_of(self, names: list[str]) -> list[ModuleRun]:
         return [run for name in names for run in self._runs.get(name, [])]
@@ -98,7 +112,7 @@ class Checkpoints:
         if any(map(has_forward_hooks, module.modules())):
             return "has forward hooks, which would run twice"
         for run in self._runs_of([name]):
-            if run.side_effect:
+            if run.side_effect and not (run.side_effect == CHANGES_ARGUMENT and self._switch_for([name])):
                 return run.side_effect
             if name in run.call.path[:-1]:
                 return "calls itself"

@@ -26,6 +26,7 @@ from lightning_inplace._torch.tensors import (
     viewed_bytes,
 )
 from lightning_inplace.profiling.holdings import Holdings
+from lightning_inplace.profiling.in_place import in_place_run
 from lightning_inplace.profiling.side_effects import SideEffects
 from lightning_inplace.profiling.timeline import NEVER, Block, ModuleRun, Point, Timeline
 from lightning_inplace.tracking.ledger import Ledger
@@ -143,6 +144,8 @@ class Footprint(Observer):
             return
         self.timeline.last_writes[storage] = write.serial
         self._side_effects.wrote(storage)
+        if run := in_place_run(operation, write, tensor, storage, len(self._points) - 1):
+            self.timeline.writes.append(run)
         for save in operation.backed_up:  # with the diff applied, the step would hold as much
             if save.backup is not None and (copy := save.backup.read()) is not None:
                 self._note_saved(self._note_new(copy, self._ledger.storage_of(copy), -1, is_activation=True), save)
@@ -165,6 +168,9 @@ class Footprint(Observer):
             if storage.owner is Owner.PARAMETER or (tensor.requires_grad and storage not in self._blocks):
                 self._first_uses.setdefault(storage, place.first_node)
             self._note_older(tensor, storage)
+
+    def backward_started(self, call: Call) -> None:
+        self._side_effects.before_backward()
 
     def unpacked(self, save: Save) -> None:
         self._allocator.mark(save.place.first_node)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from lightning_inplace.options import DEFAULT_STEPS
 from lightning_inplace.profiling.footprint import Footprint
 from lightning_inplace.profiling.holdings import Holdings
+from lightning_inplace.profiling.in_place import InPlaceGains
 from lightning_inplace.profiling.savings import LEAST_SHARE_OF_PEAK, Savings
 from lightning_inplace.profiling.timeline import Timeline
 from lightning_inplace.report import Activations, Layer, Memory, Saving
@@ -47,6 +48,7 @@ class Peak:
         self._optimizers = 0  # how many had stepped when the latest one ended
         self._worst: tuple[Timeline, Trace] | None = None  # until its savings are worked out
         self._savings: list[Saving] = []
+        self.gains = InPlaceGains(Timeline())  # in the batch that the savings are for
         self._uncharted_bytes: int | None = None
         self.memory: Memory | None = None
         self._notes: dict[str, None] = {}
@@ -115,7 +117,8 @@ class Peak:
     def savings(self, layers: list[Layer]) -> list[Saving]:
         if self._worst is not None and self.memory is not None:
             worst, self._worst, self._savings = self._worst, None, []
-            savings = Savings(*worst, self._names, layers)
+            self.gains = InPlaceGains(worst[0])
+            savings = Savings(*worst, self._names, layers, self.gains)
             self._savings = savings.best()
             self.memory.withheld = savings.withheld(self._savings)
         return self._savings

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
 from torch import nn
 
 from lightning_inplace._torch.modules import has_backward_hooks
 from lightning_inplace.profiling.checkpoints import Checkpoints
-from lightning_inplace.profiling.timeline import ModuleRun, Timeline
+from lightning_inplace.profiling.in_place import InPlaceGains
+from lightning_inplace.profiling.timeline import InPlaceRun, ModuleRun, Timeline
 from lightning_inplace.profiling.what_if import WhatIf
 from lightning_inplace.report import Frame, Layer, Saving
 from lightning_inplace.source.construction import Construction, constructor_calls
@@ -34,7 +36,10 @@ _SAVE_ALIKE = (nn.ReLU, nn.Dropout)
 class Savings:
     """The savings for one measured batch. `trace` is that batch's, and proves that a flag can be set."""
 
-    def __init__(self, timeline: Timeline, trace: Trace, names: Names, layers: list[Layer]) -> None:
+    def __init__(
+        self, timeline: Timeline, trace: Trace, names: Names, layers: list[Layer], gains: InPlaceGains
+    ) -> None:
+        self._gains = gains
         self._timeline, self._names, self._what_if = timeline, names, WhatIf(timeline)
         self._trace, self._forward_ms = trace, {layer.name: layer.forward_ms for layer in layers}
         self._least = LEAST_SHARE_OF_PEAK * timeline.peak_bytes()
@@ -46,7 +51,7 @@ class Savings:
 
     def best(self) -> list[Saving]:
         safe = [name for name in self._runs if not self._checkpoints.obstacle(name)]
-        best = _distinct([*self._in_place(), *self._checkpointed(safe)])[:_MOST_SAVINGS]
+        best = _distinct([*self._in_place(), *self._out_of_place(), *self._checkpointed(safe)])[:_MOST_SAVINGS]
         for saving in (each for each in best if each.action == "checkpoint"):
             unreached = self._checkpoints.unreached(saving.modules)
             saving.modules = [*saving.modules, *unreached]
@@ -84,13 +89,39 @@ class Savings:
                 names = [name for name in names if self._is_proved(name, program, ownership)]
                 if names and (saved := self._what_if.in_place(self._runs_of(names))) >= self._least:
                     lines = self._building_lines(names, cls)
-                    yield Saving("inplace", names, saved, cls.__name__, 0.0, _flag_advice(names, lines, cls), lines)
+                    yield Saving(
+                        "inplace", names, saved, cls.__name__, 0.0, _flag_advice(names, lines, cls, flag=True), lines
+                    )
+
+    def _out_of_place(self) -> Iterator[Saving]:
+        """For the modules of each class whose flag costs memory, as it does after a `Linear` on 3-D input."""
+        by_class: defaultdict[type, defaultdict[str, list[InPlaceRun]]] = defaultdict(lambda: defaultdict(list))
+        for run in self._timeline.writes:
+            name = run.place.module
+            is_costly = run.is_view or (run.device.type == "cuda" and run.place.op == "dropout")
+            if is_costly and name in self._runs and getattr(module := self._names.module(name), "inplace", False):
+                by_class[type(module)][name].append(run)
+        for cls, costly in by_class.items():
+            if self._what_if.out_of_place(run for runs in costly.values() for run in runs) < self._least:
+                continue
+            program = Program(self._names, [self._trace])
+            ownership = Ownership(program)
+            names = [name for name in costly if self._has_private_input(name, program, ownership)]
+            runs = [run for run in self._timeline.writes if run.place.module in names]
+            if (saved := self._what_if.out_of_place(runs)) >= self._least:
+                lines = self._building_lines(names, cls, flag=True)
+                advice = _flag_advice(names, lines, cls, flag=False)
+                yield Saving(
+                    "out_of_place", names, saved, cls.__name__, self._gains.ms_saved(runs) or 0.0, advice, lines
+                )
 
     def _ran_safely_for_flag(self, name: str, cls: type) -> bool:
         """Nothing else has saved its input, and nothing writes to its output, which it would then have saved."""
         module, timeline = self._names.module(name), self._timeline
         if module is None or type(module) is not cls or module.inplace:
             return False
+        if cls is nn.Dropout and any(device.type == "cuda" for device in self._names.devices()):
+            return False  # there its mask takes one byte for each element, and in place as many as the input does
         if min(getattr(module, "negative_slope", 0), getattr(module, "alpha", 0)) < 0:  # PyTorch refuses it in place
             return False
         for run in self._runs[name]:
@@ -107,19 +138,23 @@ class Savings:
                 return False
         return True
 
-    def _is_proved(self, name: str, program: Program, ownership: Ownership) -> bool:
-        """The proof that lets a patch switch a flag off: only this module can reach its input."""
+    def _has_private_input(self, name: str, program: Program, ownership: Ownership) -> bool:
+        """The proof that lets the diff switch a flag: only this module can reach its input."""
         try:
             calls = program.calls_of(name)
             is_private = bool(calls) and all(map(ownership.has_private_input, calls))
-            if not (is_private and len(calls) == len(self._runs[name]) and idle_callers_look_safe(program, name)):
-                return False
-            return self._names.class_of(name) in _SAVE_ALIKE or not idle_code_may_write(program, name)
+            return is_private and len(calls) == len(self._runs[name]) and idle_callers_look_safe(program, name)
         except Unprovable:
             return False
 
-    def _building_lines(self, names: list[str], cls: type) -> list[Frame]:
-        """Empty unless the source shows the lines that build these modules, and they build no other."""
+    def _is_proved(self, name: str, program: Program, ownership: Ownership) -> bool:
+        with suppress(Unprovable):
+            is_private = self._has_private_input(name, program, ownership)
+            return is_private and (self._names.class_of(name) in _SAVE_ALIKE or not idle_code_may_write(program, name))
+        return False
+
+    def _building_lines(self, names: list[str], cls: type, flag: bool = False) -> list[Frame]:
+        """Empty unless the source shows the lines that build these modules, and they build no other with that `flag`."""
         callers = self._callers(names[0])
 
         def built_at(name: str) -> dict[tuple[object, ...], Construction]:
@@ -128,7 +163,7 @@ class Savings:
         own = list(map(built_at, names))
         calls = {key: call for each in own for key, call in each.items()}
         modules = self._names.modules().items()
-        alike = (name for name, each in modules if type(each) is cls and not getattr(each, "inplace", False))
+        alike = (name for name, each in modules if type(each) is cls and getattr(each, "inplace", False) == flag)
         others = [built_at(name) for name in alike if name not in names]
         if not all(own) or any(not each or each.keys() & calls.keys() for each in others):
             return []
@@ -153,7 +188,9 @@ def _distinct(savings: list[Saving]) -> list[Saving]:
         if not any(each.action == saving.action and _is_within(each.modules, saving.modules) for each in as_good):
             kept.append(saving)
     wholes = [set(each.modules) for each in kept if each.action == "checkpoint"]
-    kept = [each for each in kept if each.action == "inplace" or not any(set(each.modules) < other for other in wholes)]
+    kept = [
+        each for each in kept if each.action != "checkpoint" or not any(set(each.modules) < other for other in wholes)
+    ]
     return sorted(kept, key=lambda each: -each.peak_bytes_saved)
 
 
@@ -162,10 +199,12 @@ def _is_within(inner: list[str], outer: list[str]) -> bool:
     return all(f"{name}.".startswith(prefixes) for name in inner)
 
 
-def _flag_advice(names: list[str], lines: list[Frame], cls: type) -> str:
+def _flag_advice(names: list[str], lines: list[Frame], cls: type, flag: bool) -> str:
     if lines:
-        advice = f"pass inplace=True at {', '.join(dict.fromkeys(map(location, lines)))}."
+        advice = f"pass inplace={flag} at {', '.join(dict.fromkeys(map(location, lines)))}."
     else:
-        advice = f"once the model is built, set `.inplace = True` on {fold_names(names)}, and on no other."
-    masks = " On CUDA, dropout draws other masks in place, so a seeded run changes there." if cls is nn.Dropout else ""
-    return f"{advice} Nothing else reads or has saved their inputs, so no value changes.{masks}"
+        advice = f"once the model is built, set `.inplace = {flag}` on {fold_names(names)}, and on no other."
+    advice += " In the model as it was built for this run, nothing else reads their inputs."
+    if flag:
+        advice += " Check its other configurations: after an Identity, the write could reach a skip connection."
+    return advice + (" On CUDA, dropout then draws other masks, so a seeded run changes." if cls is nn.Dropout else "")

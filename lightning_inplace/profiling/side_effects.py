@@ -1,16 +1,19 @@
 """Notes what would go wrong if a module's forward ran a second time, as it does under checkpointing."""
 
 import gc
+import inspect
 import pickle
 import random
 from collections import defaultdict, deque
+from types import ModuleType
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor
 from torch.nn import Module
 
-from lightning_inplace._torch.modules import own_buffers
+from lightning_inplace._torch.modules import own_buffers, own_parameters
 from lightning_inplace.profiling.timeline import ModuleRun, Timeline
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
@@ -23,7 +26,8 @@ _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 
 _DRAWS = "draws random numbers that a checkpoint would not draw again"
 _CHANGES_ITSELF = "changes a module's attributes"
-_CHANGES_ARGUMENT = "changes an object that it is passed, such as a cache (with Hugging Face, pass use_cache=False)"
+CHANGES_ARGUMENT = "changes an object that it is passed, such as a cache (with Hugging Face, pass use_cache=False)"
+_IS_CHANGED = "is changed between its forward pass and backward, so it would not give the same values again"
 _WRITES = "writes to a tensor from outside"
 
 
@@ -34,6 +38,8 @@ class SideEffects:
         self._ledger, self._names, self._timeline, self._open_runs = ledger, names, timeline, open_runs
         self._before: dict[ModuleRun, tuple[dict[str, Any], dict[str, object]]] = {}
         self._reads: defaultdict[Storage, list[int]] = defaultdict(list)  # by serial number
+        # For each call that awaits backward: its module's settings afterwards, and the calls around it.
+        self._settings: list[tuple[str, list[object], list[ModuleRun]]] = []
 
     def entering(self, run: ModuleRun, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         name = run.call.module.name
@@ -41,7 +47,18 @@ class SideEffects:
         if module is not None and not (self._names.is_root(name) or type(module).__module__.startswith("torch.")):
             self._before[run] = kwargs, _state_of(module, args, kwargs)
 
+    def before_backward(self) -> None:
+        """A checkpoint would run each module as it is now."""
+        noted, self._settings = self._settings, []
+        present = {name: _settings_of(self._names.module(name)) for name in {name for name, _, _ in noted}}
+        for name, settings, runs in noted:
+            for run in runs if settings != present[name] else ():
+                run.side_effect = run.side_effect or _IS_CHANGED
+
     def leaving(self, run: ModuleRun, args: tuple[Any, ...]) -> None:
+        name = run.call.module.name
+        if not self._names.is_root(name) and torch.is_grad_enabled():
+            self._settings.append((name, _settings_of(self._names.module(name)), list(self._open_runs)))
         if run in self._before:
             kwargs, before = self._before.pop(run)
             if (module := self._names.module(run.call.module.name)) is not None:
@@ -80,8 +97,24 @@ def _state_of(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return {
         _DRAWS: (hash(random.getstate()), pickle.dumps(numpy.random.get_state(legacy=False))),
         _CHANGES_ITSELF: _fingerprint([*own_buffers(module).values(), *attributes]),
-        _CHANGES_ARGUMENT: _fingerprint([*args, *kwargs.values()]),
+        CHANGES_ARGUMENT: _fingerprint([*args, *kwargs.values()]),
     }
+
+
+def _settings_of(module: Module | None) -> list[object]:
+    """What its forward may depend on: its mode, attributes and weights, and the globals that its code names."""
+    if module is None:
+        return []
+    attributes = [value for name, value in vars(module).items() if name not in _STOCK_ATTRIBUTES]
+    values = [module.training, *attributes, *own_parameters(module).values(), *own_buffers(module).values()]
+    forward = inspect.unwrap(type(module).forward)
+    if not type(module).__module__.startswith("torch.") and hasattr(forward, "__code__"):
+        names = forward.__code__.co_names
+        named = [scope.get(name) for scope in (forward.__globals__, vars(type(module))) for name in names]
+        values += [each for each in named if not isinstance(each, ModuleType)]
+    return _fingerprint(
+        [*values, *(each.requires_grad for each in own_parameters(module).values() if each is not None)]
+    )
 
 
 def _fingerprint(values: list[object]) -> list[object]:

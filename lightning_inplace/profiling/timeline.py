@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_inplace.report import MemoryParts
-from lightning_inplace.tracking.places import Call
+from lightning_inplace.tracking.places import Call, Place
 from lightning_inplace.tracking.records import Storage
 
 NEVER = sys.maxsize
@@ -64,12 +64,28 @@ class ModuleRun:
 
 
 @dataclass
+class InPlaceRun:
+    """One in-place write to an activation, made at `point`. `whole_bytes` is the size of all its storage."""
+
+    place: Place
+    storage: Storage
+    point: int
+    nbytes: int
+    whole_bytes: int
+    element_bytes: int
+    device: Any
+    is_view: bool
+    copies_input: bool  # for backward, so that it spares nothing
+
+
+@dataclass
 class Timeline:
     """What was measured of one batch. `constant_bytes` is held throughout, and is not yet in the points' figures."""
 
     points: list[Point] = field(default_factory=list)
     blocks: dict[Storage, Block] = field(default_factory=dict)
     runs: list[ModuleRun] = field(default_factory=list)
+    writes: list[InPlaceRun] = field(default_factory=list)
     last_writes: dict[Storage, int] = field(default_factory=dict)  # by serial number
     # The serial numbers at which a tensor was read and was made, if it was then written to before backward.
     overwritten_reads: list[tuple[int, int]] = field(default_factory=list)

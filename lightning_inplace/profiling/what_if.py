@@ -1,4 +1,4 @@
-"""Works out the peak that a batch would have had with some modules checkpointed, or made in-place.
+"""Works out the peak that a batch would have had with some modules checkpointed, or some writes made in or out of place.
 
 The whole timeline is worked out again, because the peak moves to wherever the memory is then highest.
 """
@@ -7,7 +7,9 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import accumulate
 
-from lightning_inplace.profiling.timeline import NEVER, Block, ModuleRun, Timeline
+from lightning_inplace.profiling.timeline import NEVER, Block, InPlaceRun, ModuleRun, Timeline
+from lightning_inplace.tracking.inplace_uses import KEEP_INPUT_OUT_OF_PLACE
+from lightning_inplace.tracking.places import Place
 
 # Backward copies the gradient of a view that was written to, twice.
 _COPIES_FOR_A_VIEW = 2
@@ -60,8 +62,28 @@ class WhatIf:
                 self._change(changes, *backward, _COPIES_FOR_A_VIEW * made.nbytes)
         return self._fall(changes, [])
 
-    def _backward_of(self, run: ModuleRun) -> tuple[int, int] | None:
-        """The first point at which backward runs one of the call's nodes, and the point after the last."""
+    def out_of_place(self, runs: Iterable[InPlaceRun]) -> int:
+        changes = self._no_changes()
+        for run in runs:
+            op, backward = run.place.op.rstrip("_"), self._backward_of(run.place)
+            begins, ends = backward or (NEVER, NEVER)
+            if run.nbytes < run.whole_bytes or op == "__setitem":  # the whole is cloned, and the write stays
+                self._change(changes, run.point, run.point + 1, run.whole_bytes)
+                continue
+            block = self._timeline.blocks.get(run.storage)
+            is_saved_later = block is not None and block.newest_saver >= run.place.end_node
+            if not run.copies_input:
+                # The input is freed at once, unless the operation now keeps it beside the result that others keep.
+                keeps_both = op in KEEP_INPUT_OUT_OF_PLACE and is_saved_later
+                self._change(changes, run.point, begins if keeps_both else run.point + 1, run.nbytes)
+            if op == "dropout" and run.device.type == "cuda":  # its mask then has one byte for each element
+                self._change(changes, run.point, ends, run.nbytes // run.element_bytes - run.nbytes)
+            if run.is_view:
+                self._change(changes, begins, ends, -_COPIES_FOR_A_VIEW * run.nbytes)
+        return self._fall(changes, [])
+
+    def _backward_of(self, run: ModuleRun | Place) -> tuple[int, int] | None:
+        """The first point at which backward runs one of its nodes, and the point after the last."""
         first, end = bisect_left(self._nodes, (run.first_node,)), bisect_left(self._nodes, (run.end_node,))
         indices = [index for _, index in self._nodes[first:end]]
         return (min(indices), max(indices) + 1) if indices else None

@@ -290,7 +290,8 @@ class Findings:
     def _audit(self, conflicts: list[Conflict]) -> list[AuditEntry]:
         uses, patches = self._recorders.uses.uses.values(), patches_of(self.patching.patches.rules)
         is_reliable = not self._records.gaps.records_are_unreliable
-        return audit_of(uses, conflicts, patches, self.sites, is_reliable, self._options.check_silent)
+        gains = self._recorders.profiler.peak.gains
+        return audit_of(uses, conflicts, patches, self.sites, is_reliable, self._options.check_silent, gains.of)
 
 
 def _line_of(fault: Fault) -> object:

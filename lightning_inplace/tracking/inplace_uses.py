@@ -55,7 +55,7 @@ class InplaceUses(Observer):
             use.was_saved = True
             self._untested.append(use)
         use.is_uncounted |= was_saved and not write.counted
-        use.copies_input |= any(_is_copy_of_input(save, operation, tensor) for save in operation.saves)
+        use.copies_input |= any(is_copy_of_input(save, operation, tensor) for save in operation.saves)
         if not (write.shape_only or use.copies_input):
             use.batch_bytes += viewed_bytes(tensor)
             use.spared_bytes = max(use.spared_bytes, use.batch_bytes)
@@ -78,7 +78,7 @@ class InplaceUses(Observer):
         return re.sub(r"Backward\d*$|^.*::", "", node.name()) if node else ""
 
 
-def _is_copy_of_input(save: Save, operation: Operation, target: Tensor) -> bool:
+def is_copy_of_input(save: Save, operation: Operation, target: Tensor) -> bool:
     """Some in-place operations clone their input for backward. A random mask only looks like such a clone."""
     made_here = save.storage.born == operation.serial and not save.is_result
     return made_here and save.shape == target.shape and not re.search("dropout|rrelu", operation.op.name)

@@ -1,4 +1,4 @@
-// Which in-place operations may stay, and what each one spares.
+// Which in-place operations may stay, and what each one buys.
 
 import { badge, h, heading, table } from "./dom.js";
 import { number, plural, size, sum } from "./format.js";
@@ -13,11 +13,11 @@ export function audit(entries, trackedBatches, hasGaps) {
   const remarks = [
     checked && `${number(safe)} of ${number(checked)} in-place sites safe in the steps seen.`,
     unchecked && `${plural(unchecked, checked ? "more site" : "site")} not checked.`,
-    "Only bytes that would be kept until backward lower the peak.",
+    "The figures compare each line with the same line out of place.",
   ];
   return [
     heading("Audit", remarks.filter(Boolean).join(" ")),
-    table("audit", ["Verdict", "Where", "Why", "Spares"], entries.map(row)),
+    table("audit", ["Verdict", "Where", "Why", "In place"], entries.map(row)),
   ];
 }
 
@@ -36,15 +36,16 @@ function verdict(checked, safe) {
   return safe ? badge("safe", "good") : badge("unsafe", "bad");
 }
 
-function row({ site, checked, safe, kept, reason, spared_bytes: spared }) {
-  const [frame] = site.frames;
-  const fate = h("div.muted", {}, kept ? "would be kept until backward" : "would be freed at once");
+function row({ site, built, checked, safe, reason, peak_bytes_saved: saved, ms_saved: ms }) {
+  const frame = built ?? site.frames[0];
+  const peak = saved ? `peak ${size(Math.abs(saved))} ${saved > 0 ? "lower" : "higher"}` : "same peak";
+  const time = Math.abs(ms) >= 0.01 && h("div.muted", {}, `about ${Math.abs(ms).toFixed(2)} ms ${ms > 0 ? "less" : "more"}`);
   return h(
     "tr",
     {},
     h("td", {}, verdict(checked, safe)),
     h("td", {}, h("div", {}, owner(site), " ", place(frame)), code(frame)),
     h("td", {}, reason),
-    h("td", {}, spared ? [size(spared), fate] : h("span.muted", {}, "nothing")),
+    h("td", {}, saved === null ? h("span.muted", {}, "not measured") : [peak, time]),
   );
 }

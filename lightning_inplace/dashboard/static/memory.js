@@ -5,7 +5,7 @@ import { duration, number, percent, sentence, size } from "./format.js";
 import { excerpt, withCode } from "./source.js";
 import { timeline } from "./timeline.js";
 
-const ACTIONS = new Map([["inplace", "make in-place"]]);
+const ACTIONS = new Map([["out_of_place", "out of place"], ["inplace", "make in-place"]]);
 // The advice is long, and more of it would push the other savings out of sight.
 const MOST_OPEN = 1;
 
