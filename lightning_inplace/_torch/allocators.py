@@ -1,6 +1,10 @@
-"""Reads what an allocator does during a short stretch of code, such as one operation or one backward pass."""
+"""Reads what an allocator does during a short stretch of code, such as one operation or one backward pass.
+
+No other module reads CUDA's counters.
+"""
 
 import os
+import re
 import threading
 from functools import cache
 from operator import methodcaller
@@ -15,6 +19,7 @@ _autograd: Any = torch._C._autograd
 _running_pass = torch._C._current_graph_task_id
 _BACKWARD_FUNCTION = 1  # the profiler's scope for a node of the graph
 NO_NODE = -1
+_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|CU[A-Z]+_(STATUS_)?ALLOC_FAILED|CUDNN_\w+_ALLOCATION_FAILED")
 
 
 class Stretch(NamedTuple):
@@ -25,13 +30,30 @@ class Stretch(NamedTuple):
     last: int
 
 
+class Counters(NamedTuple):
+    """The bytes that are allocated on a device, and the most since the user last reset that figure."""
+
+    current: int
+    peak: int
+
+
+def cuda_counters(device: torch.device) -> Counters | None:
+    """None if the allocator keeps no statistics, as a pluggable one does not."""
+    try:  # `memory_allocated` would first flatten all the statistics
+        figures = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+    except (RuntimeError, KeyError):
+        return None
+    return Counters(int(figures["current"]), int(figures["peak"]))
+
+
 class Allocator:
     """One device's allocator. A window is opened and closed on one thread, and windows do not nest.
 
     This base class is for a device whose allocator cannot be read.
     """
 
-    why_closed = "The peak is measured only on a CPU and on CUDA."
+    def __init__(self, why_closed: str = "The peak is measured only on a CPU and on CUDA.") -> None:
+        self.why_closed = why_closed
 
     def open(self) -> bool:
         """False if it cannot be read now."""
@@ -46,6 +68,10 @@ class Allocator:
 
     def allocated(self) -> int | None:
         """The total, if the allocator keeps one."""
+        return None
+
+    def record(self) -> int | None:
+        """The highest total so far, if a peak below that passes unseen."""
         return None
 
 
@@ -64,7 +90,8 @@ class CpuAllocator(Allocator):
     The legacy profiler is used because it belongs to one thread, starts in microseconds, and leaves Kineto alone.
     """
 
-    why_closed = "The peak was not measured in the batches in which another profiler ran."
+    def __init__(self) -> None:
+        super().__init__("The peak was not measured in the batches in which another profiler ran.")
 
     def open(self) -> bool:
         if _autograd._profiler_enabled():
@@ -139,9 +166,8 @@ class CudaAllocator(Allocator):
     the process had used more before.
     """
 
-    why_closed = "The peak was not measured while a CUDA graph was captured."
-
     def __init__(self, device: torch.device) -> None:
+        super().__init__("The peak was not measured while a CUDA graph was captured.")
         self._device = device
         self._readings: list[tuple[int, int, int]] = []
 
@@ -165,14 +191,18 @@ class CudaAllocator(Allocator):
         return stretches
 
     def allocated(self) -> int:
-        return self._counters()[0]
+        return self._counters().current
 
-    def _counters(self) -> tuple[int, int]:
-        figures = torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
-        return int(figures["current"]), int(figures["peak"])
+    def record(self) -> int:
+        return self._counters().peak
+
+    def _counters(self) -> Counters:
+        return cuda_counters(self._device) or Counters(0, 0)
 
 
 def allocator_of(device: torch.device) -> Allocator:
+    if device.type == "cuda" and cuda_counters(device) is None:
+        return Allocator("The peak was not measured, because this CUDA allocator keeps no statistics.")
     if device.type == "cuda":
         return CudaAllocator(device)
     return CpuAllocator() if device.type == "cpu" else Allocator()
@@ -181,5 +211,20 @@ def allocator_of(device: torch.device) -> Allocator:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):
         return True
-    text = str(error.args[0]) if isinstance(error, RuntimeError) and error.args and type(error.args[0]) is str else ""
-    return "DefaultCPUAllocator" in text or "out of memory" in text
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(_message_of(error)))
+
+
+def exhausted_device(error: BaseException, likeliest: torch.device) -> torch.device:
+    """The device that has run out of memory. cuBLAS and cuDNN do not say which GPU they mean."""
+    text = _message_of(error)
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
+        return torch.device("cpu")
+    if named := re.search(r"\bGPU (\d+)", text):
+        return torch.device("cuda", int(named[1]))
+    if likeliest.type != "cuda" and re.search("CUDA|_ALLOC_FAILED", text) and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return likeliest
+
+
+def _message_of(error: BaseException) -> str:
+    return error.args[0] if error.args and type(error.args[0]) is str else ""

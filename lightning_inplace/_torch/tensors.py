@@ -88,6 +88,16 @@ def raw_storage(tensor: Tensor) -> Any:
         return tensor
 
 
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """What a wrapper, such as a quantised or a sharded weight, keeps its values in. Its own storage has no memory."""
+    kind: Any = type(tensor)
+    if kind in PLAIN_TYPES or kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return []
+    names = kind.__tensor_flatten__(tensor)[0] if hasattr(kind, "__tensor_flatten__") else list(vars(tensor))
+    found = [each for name in names if isinstance(each := getattr(tensor, name), Tensor) and each is not tensor]
+    return [part for each in found for part in inner_tensors(each) or [each]]
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """What this rank holds of a sharded tensor, and else the tensor itself."""
     return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
@@ -122,6 +132,9 @@ def without_repeats(tensor: Tensor) -> Tensor:
 
 
 def viewed_bytes(tensor: Tensor) -> int:
+    """The memory that the tensor's own values take."""
+    if type(tensor) not in PLAIN_TYPES and (parts := inner_tensors(tensor)):
+        return sum(map(viewed_bytes, parts))
     if tensor.layout is torch.strided:
         tensor = tensor if tensor.is_contiguous() else without_repeats(tensor.detach())
     elif tensor.is_sparse:
@@ -132,6 +145,9 @@ def viewed_bytes(tensor: Tensor) -> int:
 
 
 def storage_bytes(tensor: Tensor) -> int:
+    """The memory that the tensor keeps alive, whatever its shape and dtype pretend."""
+    if type(tensor) not in PLAIN_TYPES and (parts := inner_tensors(tensor)):
+        return sum(map(storage_bytes, parts))
     storage = raw_storage(tensor)
     return viewed_bytes(tensor) if storage is tensor else int(storage.nbytes())
 
