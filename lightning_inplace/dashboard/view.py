@@ -111,6 +111,7 @@ def report_view(report: Report, diff: bytes = b"", folder: str = "") -> View:
                 "reason": group.first.reason,
                 "peak_bytes_saved": group.peak_bytes_saved,
                 "ms_saved": group.ms_saved,
+                "spared_bytes": group.spared_bytes,
             }
             for group in fold_audit(report.audit)
         ],

@@ -70,7 +70,8 @@ def _saving_heading(saving: Saving) -> str:
     modules = _modules(saving.modules, saving.module_class)
     if saving.action == "checkpoint":
         return f"{size(saving.peak_bytes_saved)} less: checkpoint {modules}, for {saving.extra_ms:,.1f} ms more a batch"
-    return f"{size(saving.peak_bytes_saved)} less: make {modules} {'in-place' if saving.action == 'inplace' else 'run out of place'}"
+    form = "in-place" if saving.action == "inplace" else "run out of place"
+    return f"{size(saving.peak_bytes_saved)} less: make {modules} {form}"
 
 
 def _modules(names: list[str], module_class: str) -> str:

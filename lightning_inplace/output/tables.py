@@ -108,17 +108,16 @@ def audit_lines(report: Report, most: int, only_what_matters: bool = False) -> l
         lines.append(f"{'':6}  " + printable("; ".join(filter(None, [entry.reason, in_place_effect(group)]))))
     lines += left_out(groups, most, "more line")
     if others := sum(group.count for group in every) - sum(group.count for group in groups):
-        lines.append(
-            f"{'The others are' if groups else 'All are'} safe, and none moves the peak or the time by 2% ({plural(others, 'site')})."
-        )
+        subject = "The others are" if groups else "All are"
+        lines.append(f"{subject} safe, and none moves the peak or the time by much ({plural(others, 'site')}).")
     return lines
 
 
 def in_place_effect(group: AuditGroup) -> str:
-    """Against the same sites out of place. Empty if that is not known."""
+    """Against the same sites out of place."""
     saved, ms = group.peak_bytes_saved, group.ms_saved
     if saved is None:
-        return ""
+        return f"it spares an allocation of {size(group.spared_bytes)}" if group.spared_bytes else ""
     peak = (
         f"{'lowers' if saved > 0 else 'raises'} the peak by {size(abs(saved))}" if saved else "leaves the peak as it is"
     )

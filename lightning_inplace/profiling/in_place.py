@@ -29,7 +29,10 @@ def in_place_run(operation: Operation, write: Write, tensor: Tensor, storage: St
         return None
     copies_input = any(is_copy_of_input(save, operation, tensor) for save in operation.saves)
     sizes = viewed_bytes(tensor), storage_bytes(tensor), tensor.element_size()
-    return InPlaceRun(write.place, storage, point, *sizes, tensor.device, base_of(tensor) is not tensor, copies_input)
+    addends = operation.storages[1:] if write.place.op.strip("_") in ("add", "iadd") else []
+    addend_maker = next((each.maker for each in addends), None)
+    is_view = base_of(tensor) is not tensor
+    return InPlaceRun(write.place, storage, point, *sizes, tensor.device, is_view, copies_input, addend_maker)
 
 
 class InPlaceGains:

@@ -154,7 +154,7 @@ class Savings:
         return False
 
     def _building_lines(self, names: list[str], cls: type, flag: bool = False) -> list[Frame]:
-        """Empty unless the source shows the lines that build these modules, and they build no other with that `flag`."""
+        """Empty unless the source shows the lines that build these modules, and no other with that `flag`."""
         callers = self._callers(names[0])
 
         def built_at(name: str) -> dict[tuple[object, ...], Construction]:

@@ -76,6 +76,7 @@ class InPlaceRun:
     device: Any
     is_view: bool
     copies_input: bool  # for backward, so that it spares nothing
+    addend_maker: Place | None  # for a sum, the operation that made its other term
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Works out the peak that a batch would have had with some modules checkpointed, or some writes made in or out of place.
+"""Works out the peak that a batch would have had with checkpoints, or with some writes made in or out of place.
 
 The whole timeline is worked out again, because the peak moves to wherever the memory is then highest.
 """
@@ -80,6 +80,8 @@ class WhatIf:
                 self._change(changes, run.point, ends, run.nbytes // run.element_bytes - run.nbytes)
             if run.is_view:
                 self._change(changes, begins, ends, -_COPIES_FOR_A_VIEW * run.nbytes)
+            if run.is_view and run.addend_maker and (needed := self._backward_of(run.addend_maker)):
+                self._change(changes, ends, needed[0], -run.nbytes)  # both terms of a plain sum share one gradient
         return self._fall(changes, [])
 
     def _backward_of(self, run: ModuleRun | Place) -> tuple[int, int] | None:

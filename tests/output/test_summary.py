@@ -42,7 +42,7 @@ def test_repeats_are_folded_in_every_section():
         "",
         "In-place audit (3 of 3 safe in the steps seen)",
         "  safe    model.py:10  blocks.{0,1,2}.act (ReLU)",
-        "          Linear does not keep its output; spares 6.0 KiB that would be kept until backward",
+        "          Linear does not keep its output; it spares an allocation of 6.0 KiB",
         "",
         "Notes",
         "  compiled code was not tracked",
@@ -83,7 +83,7 @@ def test_a_thousand_of_everything_stays_short_and_keeps_what_matters():
     assert "... and 995 more findings" in text
     assert "layer999" in text
     assert "UNSAFE  model.py:700" in text
-    assert "spares 999 B that would be freed at once" in text
+    assert "it spares an allocation of 999 B" in text
 
 
 def test_doubt_is_shown():

@@ -40,7 +40,7 @@ def test_each_saving_is_what_the_profiler_measures(build, actions):
 def test_nothing_is_offered_when_the_peak_is_in_the_optimizer():
     report = report_of(memory_models.wide)
     assert report.savings == []
-    assert "No checkpoint or in-place module was found" in str(report)
+    assert "No checkpoint or in-place flag was found" in str(report)
 
 
 SCRIPT = """

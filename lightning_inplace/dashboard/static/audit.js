@@ -36,7 +36,7 @@ function verdict(checked, safe) {
   return safe ? badge("safe", "good") : badge("unsafe", "bad");
 }
 
-function row({ site, built, checked, safe, reason, peak_bytes_saved: saved, ms_saved: ms }) {
+function row({ site, built, checked, safe, reason, peak_bytes_saved: saved, ms_saved: ms, spared_bytes: spared }) {
   const frame = built ?? site.frames[0];
   const peak = saved ? `peak ${size(Math.abs(saved))} ${saved > 0 ? "lower" : "higher"}` : "same peak";
   const time = Math.abs(ms) >= 0.01 && h("div.muted", {}, `about ${Math.abs(ms).toFixed(2)} ms ${ms > 0 ? "less" : "more"}`);
@@ -46,6 +46,6 @@ function row({ site, built, checked, safe, reason, peak_bytes_saved: saved, ms_s
     h("td", {}, verdict(checked, safe)),
     h("td", {}, h("div", {}, owner(site), " ", place(frame)), code(frame)),
     h("td", {}, reason),
-    h("td", {}, saved === null ? h("span.muted", {}, "not measured") : [peak, time]),
+    h("td", {}, saved === null ? h("span.muted", {}, spared ? `spares an allocation of ${size(spared)}` : "not measured") : [peak, time]),
   );
 }
