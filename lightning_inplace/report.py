@@ -11,6 +11,7 @@ from lightning_inplace._python import StrEnum
 FORMAT_VERSION = 1
 MOST_BYTES = 128 * 2**20
 MOST_LEVELS = 64
+TRIVIAL_BYTES = 4 * 2**20  # a smaller peak gets no advice
 _JSON_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a whole number"}
 
 

@@ -5,7 +5,7 @@ from lightning_inplace.output.comparison import standing
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.memory_text import memory_lines, saving_lines
 from lightning_inplace.output.message import WIDTH, wrapped
-from lightning_inplace.report import Report, Solution
+from lightning_inplace.report import TRIVIAL_BYTES, Report, Solution
 from lightning_inplace.text import location, plural, printable, site_heading, size
 
 _MOST_ITEMS = 5
@@ -88,7 +88,7 @@ def _solution_lines(solution: Solution) -> list[str]:
 
 def _saving_lines(report: Report) -> list[str]:
     memory = report.memory
-    is_worth_it = memory is not None and (memory.ran_out or memory.peak_bytes >= tables.TRIVIAL_BYTES)
+    is_worth_it = memory is not None and (memory.ran_out or memory.peak_bytes >= TRIVIAL_BYTES)
     return saving_lines(memory, report.savings[:_MOST_SAVINGS]) if memory and is_worth_it else []
 
 

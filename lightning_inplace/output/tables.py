@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from lightning_inplace.output.repeats import AuditGroup, fold_audit, fold_patches
-from lightning_inplace.report import Layer, Patch, Report, Status
+from lightning_inplace.report import TRIVIAL_BYTES, Layer, Patch, Report, Status
 from lightning_inplace.text import location, plural, printable, site_heading, size
 
 ROOT_LABEL = "(root)"
-TRIVIAL_BYTES = 4 << 20  # a smaller peak gets no advice
 _WIDEST_NAME = 48
 _LEAST_SHARE = 0.02
 _LEAST_MS = 0.01

@@ -114,13 +114,22 @@ class Peak:
         latest, self._uncharted_bytes = self._uncharted_bytes, None
         return latest
 
-    def savings(self, layers: list[Layer]) -> list[Saving]:
-        if self._worst is not None and self.memory is not None:
-            worst, self._worst, self._savings = self._worst, None, []
+    def work_out_savings(self, layers: list[Layer]) -> None:
+        """A model that is local to a function is gone before the run ends. Then an earlier batch's savings stand."""
+        worst, self._worst = self._worst, None
+        if worst is not None and self.memory is not None:
             self.gains = InPlaceGains(worst[0])
-            savings = Savings(*worst, self._names, layers, self.gains)
-            self._savings = savings.best()
-            self.memory.withheld = savings.withheld(self._savings)
+            if self._names.roots() or not self._savings:
+                savings = Savings(*worst, self._names, layers, self.gains)
+                self._savings = savings.best()
+                self.memory.withheld = savings.withheld(self._savings)
+
+    def savings(self, layers: list[Layer]) -> list[Saving]:
+        """A checkpoint costs its modules' forward time, which the later batches measure better."""
+        self.work_out_savings(layers)
+        forward_ms = {layer.name: layer.forward_ms for layer in layers}
+        for saving in (each for each in self._savings if each.action == "checkpoint"):
+            saving.extra_ms = sum(forward_ms.get(name, 0.0) for name in saving.modules)
         return self._savings
 
     def _memory_of(self, timeline: Timeline) -> Memory:

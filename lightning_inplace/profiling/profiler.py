@@ -7,7 +7,7 @@ from lightning_inplace.profiling.batch_profile import BatchProfile, Path
 from lightning_inplace.profiling.clocks import HostClock, clock_for, missing_figures
 from lightning_inplace.profiling.history import History
 from lightning_inplace.profiling.peak import InputSize, Peak
-from lightning_inplace.report import Layer, Report
+from lightning_inplace.report import TRIVIAL_BYTES, Layer, Report
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.tracking.observer import Observer
 from lightning_inplace.tracking.state import Records
@@ -76,6 +76,8 @@ class Profiler:
         with without_function_modes(), self._gaps.guarding("measure the peak"):
             if error is None or is_out_of_memory(error):
                 self.peak.end(trace, has_compiled_code, ran_out=error is not None)
+                if self.peak.memory is not None and self.peak.memory.peak_bytes >= TRIVIAL_BYTES:
+                    self.peak.work_out_savings(self._history.latest)
             else:
                 self.peak.discard()
 

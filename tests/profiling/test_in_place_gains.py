@@ -107,6 +107,18 @@ def test_in_place_dropout_costs_memory_on_cuda():
     assert "inplace" not in {each.action for each in unflagged.savings}
 
 
+def test_a_model_that_is_gone_by_the_end_of_the_run_has_its_savings():
+    def main():
+        train(
+            nn.Sequential(*(nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Linear(256, 8)) for _ in range(4))),
+            (1024, 8),
+        )
+
+    with track() as tracker:
+        main()
+    assert tracker.report.savings[0].action == "checkpoint"
+
+
 SCALE = 1.0
 
 
