@@ -26,7 +26,10 @@ from lightning_inplace.tracking.records import Level, Owner, Storage, Write
 if TYPE_CHECKING:
     from lightning_inplace.output.publisher import Publisher
 
-_COMPILED = "compiled code cannot be tracked. Run once with TORCHDYNAMO_DISABLE=1 to get the lines inside it."
+_COMPILED = (
+    "compiled code cannot be tracked. For the lines inside it, use `lightning-inplace solve`, or run once with "
+    "TORCHDYNAMO_DISABLE=1."
+)
 _LATE = "this error came after the tracked steps, so it was {}. {}"
 _LONGEST_BATCH = 20_000  # in operations, unless its graph is still in use
 _BY_HAND = 0  # stands for an optimizer's id
@@ -114,9 +117,12 @@ class Loop(Listener):
         self._note_activity()
         is_tracking = self.run.phase is Phase.TRACKING
         if is_tracking:
-            self.run.recorders.profiler.note_input(arguments)
+            with self.run.own_work():
+                self.run.recorders.profiler.note_input(arguments)
         if self._visits.get(call, self._milestones) < self._milestones:
             self._next_batch(self._serial_at_milestone)
+            if not is_tracking:  # the wait for its data was not timed
+                self.run.recorders.profiler.timer.set_step_aside()
         elif is_tracking and call is next(iter(self._visits), None) and not self.run.records.ledger.has_live_saves():
             # In a loop that never calls backward, a batch has ended once its graph is gone.
             self._next_batch(self._serial_at_milestone)
@@ -186,6 +192,7 @@ class Loop(Listener):
         is_weight = storage.owner is Owner.PARAMETER or (not self._visits and (write.to_leaf or storage.data_aliases))
         if is_weight and self._awaits_step and not self._has_optimizer:
             self._steps_by_hand = True
+            self.run.recorders.profiler.timer.stepped()
             self._stepped[_BY_HAND] = 0
             self._pass_milestone()
 
