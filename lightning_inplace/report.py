@@ -185,13 +185,30 @@ class Layer:
     allocated_bytes: int | None = None
     worst_saved_bytes: int | None = None  # `saved_bytes` in the batch in which this module kept most
     own_worst_saved_bytes: int | None = None
+    own_parameter_bytes: int | None = None
+    batches: int | None = None  # how many of the measured batches it ran in. The other figures are of those alone.
+
+
+@dataclass
+class StepTime:
+    """A step's wall time in parts, without tracking's own. Each is the median over the tracked steps but the first."""
+
+    data_ms: float = 0.0
+    forward_ms: float = 0.0
+    backward_ms: float = 0.0
+    optimizer_ms: float = 0.0
+    other_ms: float = 0.0
+
+    @property
+    def total_ms(self) -> float:
+        return self.data_ms + self.forward_ms + self.backward_ms + self.optimizer_ms + self.other_ms
 
 
 @dataclass
 class MemoryParts:
     """What the memory on the model's device holds at one moment. `module` is the innermost that is running."""
 
-    phase: str = "forward"  # or "backward", or "optimizer"
+    phase: str = "forward"  # or "backward", "optimizer" or "validation"
     module: str = ""
     parameter_bytes: int = 0
     gradient_bytes: int = 0
@@ -212,6 +229,15 @@ class Activations:
     modules: list[str]
     module_class: str = ""
     nbytes: int = 0
+
+
+@dataclass
+class Held:
+    """What one of the user's names keeps alive. With no `name`, it is the variables of the frameworks' own code."""
+
+    name: str
+    nbytes: int
+    graph_bytes: int = 0  # the part that is in the graphs behind its tensors
 
 
 @dataclass
@@ -243,6 +269,7 @@ class Memory(MemoryParts):
     largest_activations: list[Activations] = field(default_factory=list)
     withheld: list[str] = field(default_factory=list)  # why a checkpoint that might help most is not offered
     growth: Growth | None = None
+    holders: list[Held] = field(default_factory=list)  # in place of a timeline, if an unmeasured batch ran out
 
 
 @dataclass
@@ -336,6 +363,8 @@ class Report:
     diff_root: str = ""  # the folder that the diff's paths start from
     solutions: list[Solution] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
+    step_time: StepTime | None = None
+    input_shape: list[int] = field(default_factory=list)  # of the model's first input, in the batch with the largest
 
     def __str__(self) -> str:
         from lightning_inplace.output.summary import summarize

@@ -19,7 +19,9 @@ _autograd: Any = torch._C._autograd
 _running_pass = torch._C._current_graph_task_id
 _BACKWARD_FUNCTION = 1  # the profiler's scope for a node of the graph
 NO_NODE = -1
-_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|CU[A-Z]+_(STATUS_)?ALLOC_FAILED|CUDNN_\w+_ALLOCATION_FAILED")
+_OUT_OF_MEMORY = re.compile(
+    r"DefaultCPUAllocator|out of memory|CU[A-Z]+_(STATUS_)?ALLOC_FAILED|CUDNN_\w+_ALLOCATION_FAILED"
+)
 
 
 class Stretch(NamedTuple):

@@ -84,6 +84,27 @@ def _items_of(value: Any) -> dict[str, Any]:
     return {repr(index): item for index, item in enumerate(islice(value, _MOST_OBJECTS))} if is_sequence else {}
 
 
+def holders_among(variables: dict[str, Any], statement: Statement) -> Iterator[Holder]:
+    """Variables, and the attributes of modules and of the user's own objects, by the shortest way to each."""
+    variables = {name: value for name, value in variables.items() if name.isidentifier()}
+    pending = deque(Holder(name, name, value, statement, None, variables) for name, value in variables.items())
+    seen: set[int] = set()
+    while pending and len(seen) < _MOST_OBJECTS:
+        yield (holder := pending.popleft())
+        value = holder.value
+        if id(value) in seen or not (_is_ours_to_search(value) or type(value) in (list, tuple, dict)):
+            continue
+        seen.add(id(value))
+        attributes = _attributes_of(value)
+        for name in filter(str.isidentifier, attributes):
+            pending.append(
+                Holder(f"{holder.spelling}.{name}", f".{name}", attributes[name], statement, value, attributes)
+            )
+        for index, item in _items_of(value).items():
+            if _is_ours_to_search(item) or isinstance(item, Optimizer):
+                pending.append(Holder(f"{holder.spelling}[{index}]", holder.key, item, statement, None, {}))
+
+
 class LiveNames:
     """The variables of the user's running functions. It holds their values, so it must not outlive one diagnosis."""
 
@@ -131,24 +152,7 @@ class LiveNames:
         ]
 
     def reachable_from(self, statement: Statement) -> Iterator[Holder]:
-        """Variables, and the attributes of modules and of the user's own objects, by the shortest way to each."""
-        variables = {name: value for name, value in self.variables_at(statement).items() if name.isidentifier()}
-        pending = deque(Holder(name, name, value, statement, None, variables) for name, value in variables.items())
-        seen: set[int] = set()
-        while pending and len(seen) < _MOST_OBJECTS:
-            yield (holder := pending.popleft())
-            value = holder.value
-            if id(value) in seen or not (_is_ours_to_search(value) or type(value) in (list, tuple, dict)):
-                continue
-            seen.add(id(value))
-            attributes = _attributes_of(value)
-            for name in filter(str.isidentifier, attributes):
-                pending.append(
-                    Holder(f"{holder.spelling}.{name}", f".{name}", attributes[name], statement, value, attributes)
-                )
-            for index, item in _items_of(value).items():
-                if _is_ours_to_search(item) or isinstance(item, Optimizer):
-                    pending.append(Holder(f"{holder.spelling}[{index}]", holder.key, item, statement, None, {}))
+        return holders_among(self.variables_at(statement), statement)
 
     def value_of(self, expression: ast.expr, module_name: str) -> object:
         """None if it cannot be told. An attribute may also be one of the named module's."""

@@ -1,13 +1,15 @@
 """The peak and its savings as lines of plain text."""
 
 from lightning_inplace.output.message import WIDTH, wrapped
-from lightning_inplace.report import Memory, Report, Saving
-from lightning_inplace.text import fold_names, printable, size
+from lightning_inplace.report import Growth, Held, Memory, Report, Saving
+from lightning_inplace.text import fold_names, printable, site_heading, size
 
 _PHASES = {"forward": "the forward pass", "backward": "backward", "optimizer": "the optimizer's step"}
 _MOST_SAVINGS_IN_MESSAGE = 3
 _ROOM = WIDTH - 6  # advice is indented by that much at most
 _NOTHING_FOUND = "No checkpoint or in-place flag was found that safely lowers it by 2% or more."
+_NOT_MEASURED = "This batch was not measured on this device, so no saving was worked out."
+_END_GROWTH = "It rises with each step, so end that growth first."
 _OTHER_WAYS = {
     "activations": "A smaller batch, with gradient accumulation, or mixed precision would lower it.",
     "optimizer state": "An optimizer with less state would lower it, as would sharding it over several devices.",
@@ -24,13 +26,24 @@ def memory_lines(memory: Memory) -> list[str]:
     makers = [f"{_modules(each.modules, each.module_class)} {size(each.nbytes)}" for each in memory.largest_activations]
     if makers and memory.activation_bytes:
         lines += ["largest activations:", *(f"  {maker}" for maker in makers)]
-    return lines
+    if memory.holders:
+        lines += ["held by:", *(f"  {_held(each)}" for each in memory.holders)]
+    return lines + growth_lines(memory.growth)
+
+
+def growth_lines(growth: Growth | None) -> list[str]:
+    if growth is None:
+        return []
+    made = f", most of it made at {site_heading(growth.site, growth.site.module)}" if growth.site else ""
+    advice = wrapped(printable(growth.advice), _ROOM)
+    return [f"memory grows by {size(growth.bytes_per_step)} a step{made}", *(f"  {line}" for line in advice)]
 
 
 def saving_lines(memory: Memory, savings: list[Saving]) -> list[str]:
     withheld = list(map(printable, memory.withheld))
     if not savings:
-        return [_NOTHING_FOUND, *withheld, _OTHER_WAYS[next(iter(_parts(memory)))]]
+        found = _NOT_MEASURED if memory.ran_out and not memory.timeline else _NOTHING_FOUND
+        return [found, *withheld, _END_GROWTH if memory.growth else _OTHER_WAYS[next(iter(_parts(memory)))]]
     lines = []
     for saving in savings:
         lines += [_saving_heading(saving), *(f"  {line}" for line in wrapped(printable(saving.advice), _ROOM))]
@@ -41,8 +54,8 @@ def out_of_memory_notice(report: Report, where: str, report_path: str | None) ->
     """`where` is the line that asked for the memory."""
     memory, lines = report.memory, [f"out of memory{where and f' at {where}'}"]
     if memory is None or not memory.ran_out:
-        lines.append("This batch's memory was not measured." + (" An earlier batch was:" if memory else ""))
-    if memory is not None:
+        lines.append("This batch's memory was not measured.")
+    else:
         lines += [*memory_lines(memory), "what would lower it:"]
         lines += [f"  {line}" for line in saving_lines(memory, report.savings[:_MOST_SAVINGS_IN_MESSAGE])]
     return "\n  ".join([*lines, *([f"the report is in {printable(report_path)}"] if report_path else [])])
@@ -58,6 +71,12 @@ def _parts(memory: Memory) -> dict[str, int]:
         "other": memory.other_bytes,
     }
     return dict(sorted(parts.items(), key=lambda part: -part[1]))
+
+
+def _held(held: Held) -> str:
+    name = printable(f"`{held.name}`") if held.name else "the running step"
+    graphs = f", of which {size(held.graph_bytes)} is in graphs kept for backward" if held.graph_bytes else ""
+    return f"{name} {size(held.nbytes)}{graphs}"
 
 
 def _place(memory: Memory) -> str:

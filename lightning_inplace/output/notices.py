@@ -7,6 +7,7 @@ import sys
 
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.output import terminal
+from lightning_inplace.output.memory_text import growth_lines
 from lightning_inplace.output.message import describe, patch_text
 from lightning_inplace.report import Conflict, Patch, Report, Status
 from lightning_inplace.text import plural, printable, short_path
@@ -20,7 +21,7 @@ def say(text: str) -> None:
 
 
 def verdict(report: Report, steps: int, report_path: str | None) -> str:
-    """One line on the tracked steps."""
+    """One line on the tracked steps, and more if memory grows."""
     checked = plural(steps, "step") if steps else plural(report.tracked_batches, "batch")
     checked += f" ({plural(len(report.audit), 'in-place site')})"
     if report.conflicts or report.status == Status.REPAIRED:
@@ -37,7 +38,8 @@ def verdict(report: Report, steps: int, report_path: str | None) -> str:
         text = f"{'nothing found' if report.unchecked else 'no in-place fault'} in {checked}"
     if report.unchecked and report.tracked_batches:
         text += ", but not everything was checked"
-    return text + (f"; see {short_path(report_path)}" if report_path else "")
+    text += f"; see {short_path(report_path)}" if report_path else ""
+    return "\n  ".join([text, *growth_lines(report.memory and report.memory.growth)])
 
 
 def repair_notice(conflicts: list[Conflict], patches: list[Patch], report_path: str | None, remedy: list[str]) -> str:

@@ -27,6 +27,7 @@ from lightning_inplace._torch.tensors import (
 )
 from lightning_inplace.profiling.holdings import Holdings
 from lightning_inplace.profiling.in_place import in_place_run
+from lightning_inplace.profiling.optimizer_cost import temporary_bytes
 from lightning_inplace.profiling.side_effects import SideEffects
 from lightning_inplace.profiling.timeline import NEVER, Block, ModuleRun, Point, Timeline
 from lightning_inplace.tracking.ledger import Ledger
@@ -46,37 +47,49 @@ _TOO_LONG = f"The peak was not measured in a batch of more than {_MOST_POINTS:,}
 
 
 class Footprint(Observer):
-    """Measures one batch. `earlier` is the batch before, if that was measured: some of its tensors may live on."""
+    """Measures one batch. `earlier` is the latest that was measured: some of its tensors may live on."""
 
     def __init__(self, ledger: Ledger, names: Names, holdings: Holdings, earlier: "Footprint | None") -> None:
-        self._ledger, self._holdings, self._allocator = ledger, holdings, Allocator()
+        self._ledger = ledger
+        self._names = names
+        self._holdings = holdings
+        self._survivors: list[Block] = earlier.survivors() if earlier else []
+        self._reset()
+
+    def _reset(self) -> None:
+        self._allocator = Allocator()
         self.timeline = Timeline()
+        self.forward_phase = "forward"  # or "validation"
         self.obstacle = ""  # why the timeline is not to be used
         self._points, self._blocks = self.timeline.points, self.timeline.blocks
         self._unburied: dict[Storage, Block] = {}
         self._deaths: list[Block] = []
-        self._survivors: list[Block] = []
         self._live = self._activations = self._gradients = self._state = self._counted_at = self._newest_node = 0
         # For each storage from before the batch: its size, and the parts of it that were used.
         self._older: dict[Storage, tuple[int, list[tuple[int, int, int]]]] = {}
         self._first_uses: dict[Storage, int] = {}  # of each weight, by node
         self._node_paths: list[tuple[int, tuple[str, ...]]] = []
         self._open_runs: list[ModuleRun] = []
-        self._side_effects = SideEffects(ledger, names, self.timeline, self._open_runs)
+        self._side_effects = SideEffects(self._ledger, self._names, self.timeline, self._open_runs)
         self._window: object = None  # whatever opened it
         self._start = 0
         self._awaiting_gradient: list[Tensor] = []
-        self._known_optimizers = set(map(id, holdings.optimizers()))
+        self._known_optimizers = set(map(id, self._holdings.optimizers()))
         self._latest_error = 0
         self._has_begun = False  # all that comes before may be the making of a data set or a model
-        for block in earlier.survivors() if earlier else ():
-            if (_held := block()) is not None:  # the garbage collector may run at any time
-                self._add_block(block.storage, block.nbytes, is_activation=False).born = -1
+        self._has_called_module = False
+        self._has_trained = False  # a backward pass has begun
+        self._trial_nodes: set[int] = set()  # the first of each convolution that cuDNN may try algorithms for
 
     def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._window is _IN_OPTIMIZER:
             self.close_window()
-        if self._window is not None or self.obstacle:
+        if self._window is not None:
+            return
+        if self._has_begun and not self._open_runs and self._was_building():
+            self._reset()
+        self._has_called_module = True
+        if self.obstacle:
             return
         tensors = tensors_in(args)
         if not self._has_begun:
@@ -98,7 +111,7 @@ class Footprint(Observer):
 
     def leaving(self, call: Call, args: tuple[Any, ...], result: object) -> None:
         if self._window is call:
-            self._close_with_point("forward", call.path)
+            self._close_with_point(self.forward_phase, call.path, may_try_algorithms=True)
             for tensor in tensors_in(result):
                 self._note_new(tensor, self._ledger.storage_of(tensor), self._ledger.batch_start, is_activation=False)
         elif self._window is None and self._open_runs and self._open_runs[-1].call is call:
@@ -112,13 +125,17 @@ class Footprint(Observer):
     def calling(self, operation: Operation) -> None:
         if self._window is _IN_OPTIMIZER:
             self.close_window()
-        if self._window is not None or self.obstacle:
+        if self._window is not None:
             return
-        if not self._has_begun:
-            if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operation.tensors)):
-                return
-            self._begin(operation.tensors)
+        if not (self._has_called_module or self._has_trained) and (trained := _trained_by(operation)):
+            if self._has_begun and trained[0].device != self._holdings.device and not self._ledger.saves:
+                self._reset()
+            if not self._has_begun:
+                self._begin(trained)
+        if self.obstacle or not self._has_begun:
+            return
         if operation.op is BACKWARD:
+            self._has_trained = True
             self._count_holdings()
             weights = self._holdings.weights()
             self._awaiting_gradient = [weight for weight in weights if weight.is_leaf and weight.grad is None]
@@ -129,15 +146,22 @@ class Footprint(Observer):
             return
         if operation.op is BACKWARD:
             self._close_backward(operation.call.path)
-        else:
-            self._close_with_point("optimizer" if operation.place.in_optimizer else "forward", operation.call.path)
+            return
+        place = operation.place
+        is_convolution = "conv" in place.op
+        if is_convolution and torch.backends.cudnn.benchmark:
+            self._trial_nodes.add(place.first_node)
+        phase = "optimizer" if place.in_optimizer else self.forward_phase
+        self._close_with_point(phase, operation.call.path, is_convolution)
 
     def saved(self, operation: Operation, save: Save, tensor: Tensor, kept: object) -> None:
         if self.obstacle or (self._window is not operation.place and (self._window is not None or not self._has_begun)):
             return
         for each in tensors_in(kept):
             storage = self._ledger.storage_of(each, operation)
-            self._note_saved(self._note_new(each, storage, operation.serial - 1, is_activation=True), save)
+            is_activation = not _is_weight(each, storage)
+            block = self._note_new(each, storage, operation.serial - 1, is_activation)
+            self._note_saved(block if is_activation else None, save)
 
     def wrote(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> None:
         if self._window is not None or not self._has_begun or self.obstacle:
@@ -155,7 +179,7 @@ class Footprint(Observer):
             return
         place, outputs, before = operation.place, tensors_in(result, depth=2), self._activations
         for tensor, storage in zip(outputs, operation.outputs, strict=False):
-            self._note_new(tensor, storage, operation.serial - 1, is_activation=tensor.requires_grad)
+            self._note_new(tensor, storage, operation.serial - 1, is_activation=has_history(tensor))
         if self._points:
             self._points[-1].activation_bytes += self._activations - before
         has_nodes = place.end_node > place.first_node
@@ -173,7 +197,8 @@ class Footprint(Observer):
         self._side_effects.before_backward()
 
     def unpacked(self, save: Save) -> None:
-        self._allocator.mark(save.place.first_node)
+        # A device's thread numbers the nodes that it recomputes from 0, though they are the newest.
+        self._allocator.mark(save.place.first_node + (self._newest_node if save.in_backward else 0))
 
     def optimizer_started(self) -> None:
         if self._window is None and self._has_begun and not self.obstacle:
@@ -194,7 +219,12 @@ class Footprint(Observer):
                 if self._allocator.allocated() is None:
                     point.start, point.highest = point.start + earlier, point.highest + earlier
         if self._points and self._points[-1].phase == "optimizer":
-            self._points[-1].optimizer_bytes = self._state
+            point = self._points[-1]
+            point.optimizer_bytes = self._state
+            record = self._allocator.record()
+            if record is not None:
+                level = (self._allocator.allocated() or 0) + temporary_bytes(optimizer, self._holdings)
+                point.highest = max(point.highest, min(level, record) - own_bytes(self._holdings.device))
 
     def close_window(self) -> None:
         """For whatever has cut a window short, and for a wait on an optimizer that did not step."""
@@ -209,7 +239,10 @@ class Footprint(Observer):
         held |= self._holdings.state_of(self._holdings.optimizers()).keys()
         older = [entry for storage, entry in self._older.items() if id(storage()) not in held]
         timeline.parameter_bytes = sum(weights.values())
-        if self._allocator.allocated() is None:
+        if (total := self._allocator.allocated()) is not None:
+            known = self._activations + self._gradients + self._state
+            timeline.unknown_at_end = total - own_bytes(self._holdings.device) - known
+        else:
             made_here = {id(block()) for block in self._living()}  # a model that the batch has built counts already
             timeline.constant_bytes = sum(size for key, size in (weights | buffers).items() if key not in made_here)
             timeline.constant_bytes += sum(min(size, sum(nbytes for *_, nbytes in parts)) for size, parts in older)
@@ -228,7 +261,32 @@ class Footprint(Observer):
         holdings = self._holdings
         holdings.device = holdings.main_device() or (tensors[0].device if tensors else holdings.device)
         self._allocator = allocator_of(holdings.device)
+        self._add_earlier_blocks()
         self._count_holdings()
+
+    def _was_building(self) -> bool:
+        """Whether all that was measured before this call of a model was the making of it, or was on its old device."""
+        if self._has_trained or (self._has_called_module and self._ledger.saves):
+            return False
+        has_moved = self._holdings.main_device() not in (None, self._holdings.device)
+        return has_moved or not (self._has_called_module or self._ledger.saves)
+
+    def _add_earlier_blocks(self) -> None:
+        """What earlier batches have left. It is activations for as long as a graph keeps it."""
+        left = {block.storage: block.nbytes for block in self._survivors}
+        for save in self._ledger.saves.newest_first():
+            maker = save.storage.maker
+            if maker and maker.end_node > maker.first_node and (tensor := save.held()) is not None:
+                left.setdefault(save.storage, storage_bytes(tensor))
+        for storage, nbytes in left.items():
+            held = storage()  # the garbage collector may run at any time
+            if held is not None and held.device == self._holdings.device and storage.owner is not Owner.PARAMETER:
+                self._add_block(storage, nbytes, is_activation=bool(storage.saves)).born = -1
+
+    def _highest_in(self, stretch: Stretch, before: int, may_try_algorithms: bool) -> int:
+        """`cudnn.benchmark` tries each new convolution once, in all the memory that is free. Training needs none of it."""
+        is_trial = may_try_algorithms and torch.backends.cudnn.benchmark and self._holdings.device.type == "cuda"
+        return max(before, self._start + stretch.last) if is_trial else self._start + stretch.highest
 
     def _open_window(self, owner: object) -> None:
         self._bury()
@@ -247,10 +305,12 @@ class Footprint(Observer):
             self.obstacle = self._allocator.why_closed
         return stretches
 
-    def _close_with_point(self, phase: str, path: tuple[str, ...]) -> int:
+    def _close_with_point(self, phase: str, path: tuple[str, ...], may_try_algorithms: bool = False) -> int:
         """Returns how much more is allocated than before."""
         stretches = self._close_window()
-        highest = self._start + max((stretch.highest for stretch in stretches), default=0)
+        highest = max(
+            (self._highest_in(each, self._start, may_try_algorithms) for each in stretches), default=self._start
+        )
         self._points.append(Point(phase, path, self._start, highest, self._activations, self._gradients, self._state))
         self._note_if_ran_out()
         return stretches[-1].last if stretches else 0
@@ -278,7 +338,9 @@ class Footprint(Observer):
             maker = bisect_left(self._node_paths, stretch.node + 1, key=lambda entry: entry[0]) - 1
             # The nodes that checkpointing makes in backward are newer than all, and count with the one that runs them.
             path = self._node_paths[maker][1] if maker >= 0 and stretch.node < self._newest_node else path
-            highest = self._start + stretch.highest
+            # The convolutions that a checkpoint runs again are not known by their nodes.
+            is_unknown = not 0 <= stretch.node < self._newest_node
+            highest = self._highest_in(stretch, level, is_unknown or stretch.node in self._trial_nodes)
             self._points.append(
                 Point("backward", path, level, highest, activations, gradients, self._state, stretch.node)
             )
@@ -349,6 +411,18 @@ class Footprint(Observer):
                 self._activations -= block.nbytes if block.is_activation else 0
                 buried.append(block)
         return buried
+
+
+def _trained_by(operation: Operation) -> list[Tensor]:
+    """The operands that it would pass gradient to. To fill a weight with its first values is no such use."""
+    if not torch.is_grad_enabled() or any(not has_history(target) for target in operation.targets):
+        return []
+    return [tensor for tensor in operation.tensors if tensor.requires_grad and not tensor.is_meta]
+
+
+def _is_weight(tensor: Tensor, storage: Storage) -> bool:
+    base = base_of(tensor)
+    return storage.owner in (Owner.PARAMETER, Owner.BUFFER) or (base.requires_grad and not has_history(base))
 
 
 def _could_be_written(tensor: Tensor, storage: Storage) -> bool:

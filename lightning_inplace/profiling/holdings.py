@@ -24,11 +24,12 @@ class Holdings:
         self.device = torch.device("cpu")
 
     def main_device(self) -> torch.device | None:
-        """The one with most of the weights."""
+        """The one with most of the weights. It is an accelerator if any has some, since its memory is the scarcer."""
         counts: Counter[torch.device] = Counter()
         for weight in map(local_part, self.weights()):
-            counts[weight.device] += weight.numel()
-        return counts.most_common(1)[0][0] if counts else None
+            if not weight.is_meta:
+                counts[weight.device] += weight.numel()
+        return max(counts, key=lambda device: (device.type != "cpu", counts[device]), default=None)
 
     def optimizers(self) -> list[Optimizer]:
         return self._ledger.optimizers_stepped_after(0)

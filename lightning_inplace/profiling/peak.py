@@ -5,8 +5,11 @@ from dataclasses import asdict
 from math import inf
 from typing import NamedTuple
 
+from lightning_inplace._torch.allocators import exhausted_device
 from lightning_inplace.options import DEFAULT_STEPS
+from lightning_inplace.profiling.exhaustion import held_now
 from lightning_inplace.profiling.footprint import Footprint
+from lightning_inplace.profiling.growth import GrowthWatch
 from lightning_inplace.profiling.holdings import Holdings
 from lightning_inplace.profiling.in_place import InPlaceGains
 from lightning_inplace.profiling.savings import LEAST_SHARE_OF_PEAK, Savings
@@ -52,6 +55,7 @@ class Peak:
         self._uncharted_bytes: int | None = None
         self.memory: Memory | None = None
         self._notes: dict[str, None] = {}
+        self._growth = GrowthWatch(ledger, names)
 
     @property
     def notes(self) -> list[str]:
@@ -65,17 +69,16 @@ class Peak:
         is_early = step < (_EARLY_STEPS if self.memory else DEFAULT_STEPS) and self._batches < _MOST_EARLY_BATCHES
         sizes = list(zip(input_size, self._most_input, strict=True))
         is_larger = any(now > _GROWTH_WORTH_MEASURING * most for now, most in sizes)
-        live_bytes = self._ledger.live_bytes()
+        live_bytes = sum(nbytes for _, nbytes in self._ledger.living())
         margin = (_GROWTH_WORTH_MEASURING - 1) * self.memory.peak_bytes if self.memory else inf
         holds_more = live_bytes > self._live_bytes + margin or len(self._holdings.optimizers()) > self._optimizers
         # Memory can also grow with no such sign, as in an operation's workspace.
         is_sampled = step >= max(2 * self._step, DEFAULT_STEPS)
-        earlier, self._earlier = self._earlier, None
         if is_early or is_larger or holds_more or is_sampled or self._is_due:
             self._live_bytes = max(live_bytes, self._live_bytes)
             self._most_input, self._is_due = InputSize(*map(max, sizes)), False
             self._step, self._batches = step, self._batches + 1
-            self.footprint = Footprint(self._ledger, self._names, self._holdings, earlier)
+            self.footprint = Footprint(self._ledger, self._names, self._holdings, self._earlier)
 
     def note_saved_bytes(self, nbytes: int) -> None:
         """A batch can grow while its input does not, as when a layer unfreezes. Then the next one is measured."""
@@ -105,9 +108,27 @@ class Peak:
         if obstacle or has_moved or not timeline.points or (ran_out and timeline.failed_point < 0):
             return
         self._earlier, timeline.ran_out = footprint, ran_out
+        if has_compiled_code:
+            timeline.count_unseen_as_activations()
         self._uncharted_bytes = max(timeline.peak_bytes(), self._uncharted_bytes or 0)
         if ran_out or self.memory is None or timeline.peak_bytes() > self.memory.peak_bytes:
             self._worst, self.memory = (timeline, trace), self._memory_of(timeline)
+
+    def step_ended(self) -> None:
+        """For each tracked step, measured or not."""
+        self._growth.step_ended()
+        if self.memory is not None:
+            self.memory.growth = self._growth.growth
+
+    def ran_out(self, error: BaseException, step: int) -> None:
+        """The run ends with this error. No other batch's figures, and no other device's, may stand for that moment."""
+        device = exhausted_device(error, self._holdings.main_device() or self._holdings.device)
+        if not (self.memory and self.memory.ran_out and self.memory.device == str(device)):
+            self.memory = held_now(error, device, self._ledger, self._names)
+            self.memory.step = step
+            self.memory.growth = self._growth.growth
+            self._worst = None
+            self._savings = []
 
     def take_latest_bytes(self) -> int | None:
         """The peak of the batches that were measured since the last call."""
@@ -143,6 +164,7 @@ class Peak:
             step=self._step,
             ran_out=timeline.ran_out,
             timeline=timeline.thinned(),
+            growth=self._growth.growth,
             largest_activations=self._largest_activations(timeline, index),
         )
 

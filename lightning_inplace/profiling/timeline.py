@@ -92,6 +92,7 @@ class Timeline:
     overwritten_reads: list[tuple[int, int]] = field(default_factory=list)
     parameter_bytes: int = 0
     constant_bytes: int = 0
+    unknown_at_end: int = NEVER  # what the allocator then holds beside activations, gradients and optimizer state
     failed_point: int = -1  # the latest at which an allocation failed
     ran_out: bool = False  # that failure has ended the batch
 
@@ -113,6 +114,15 @@ class Timeline:
         parameters, state, gradients, activations = parts
         module = point.path[-1] if point.path else ""
         return MemoryParts(point.phase, module, parameters, gradients, state, activations, left)
+
+    def count_unseen_as_activations(self) -> None:
+        """For compiled code, whose saves have no record: what rises above the batch's lowest level is activations."""
+        unknown = [
+            each.start - each.activation_bytes - each.gradient_bytes - each.optimizer_bytes for each in self.points
+        ]
+        lowest = min(*unknown, self.unknown_at_end)
+        for point, nbytes in zip(self.points, unknown, strict=True):
+            point.activation_bytes += nbytes - lowest if point.phase != "optimizer" else 0
 
     def activations_at(self, index: int) -> Counter[str | None]:
         """The bytes of the activations that are alive, by the module that made them. None is the loop's own code."""

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from traceback import walk_tb
 
-from lightning_inplace._torch.allocators import is_out_of_memory
 from lightning_inplace.diagnosis.conflicts import distinct
 from lightning_inplace.errors import InplaceError, add_advice, fault_behind, text_of
 from lightning_inplace.gaps import stop_behind
@@ -38,8 +37,7 @@ def report_failure(
 
 
 def say_out_of_memory(error: BaseException, findings: Findings, path: str | None) -> None:
-    if is_out_of_memory(error):
-        notices.say(out_of_memory_notice(findings.report, _line_of(error), path and short_path(path)))
+    notices.say(out_of_memory_notice(findings.report, _line_of(error), path and short_path(path)))
 
 
 def _record_fault(fault: BaseException, notes: Sequence[str], findings: Findings) -> list[str]:

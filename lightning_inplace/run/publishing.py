@@ -48,9 +48,10 @@ class Output:
             with logging_io_errors("tidy its folder"):
                 publisher.folder.release()
 
-    def chart(self, profiler: Profiler) -> None:
+    def chart(self, profiler: Profiler, step: int) -> None:
+        """Steps count from 1, as wherever the report is shown."""
         if not self._ranks.rank and (publisher := self._own_publisher()) is not None:
-            publisher.chart(profiler.latest_layers, max(self.step - 1, 0), profiler.peak.take_latest_bytes())
+            publisher.chart(profiler.latest_layers, step, profiler.peak.take_latest_bytes(), profiler.timer.latest)
 
     def write(self, findings: Findings, for_the_job: bool = False) -> str | None:
         """Returns the folder, if the report was written. `for_the_job` has this rank write in the first one's stead."""
@@ -99,7 +100,8 @@ def publish_verdict(findings: Findings, output: Output, steps: int) -> None:
     folder = output.write(findings)
     report = findings.report
     is_wanted = output.front_end.open_publisher is not None and output.is_writer
-    if is_wanted and (report.status != Status.REPAIRED or report.unchecked):
+    grows = report.memory is not None and report.memory.growth is not None
+    if is_wanted and (report.status != Status.REPAIRED or report.unchecked or grows):
         notices.say(notices.verdict(report, steps, report_in(folder)))
 
 

@@ -16,7 +16,7 @@ A front end that cannot call the step itself uses `intercept` and `pause` in pla
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import FrameType
@@ -24,6 +24,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from lightning_inplace._torch.allocators import is_out_of_memory
 from lightning_inplace._torch.state import (
     MODES_SEE_INDEXING,
     remember_function_modes,
@@ -110,7 +111,7 @@ class Run:
             return self.findings.complete_report()
 
     def open(self) -> None:
-        self.phase = self._next_phase()
+        self._enter_next_phase()
         self.findings.report.has_ended = False
         self.recorders.open()
         self._has_published_start = False
@@ -119,12 +120,16 @@ class Run:
             self.findings.add_notes([_INDEXING])
         self._exchange.join()
 
+    def own_work(self) -> AbstractContextManager[None]:
+        """Keeps a block out of the times that are measured."""
+        return self.records.observers.own_work() if self.phase is Phase.TRACKING else nullcontext()
+
     def publish_start(self) -> None:
         """For the first step, so that a run which is killed leaves a report with no end. Later calls do nothing."""
         if not self._has_published_start:
             self._has_published_start = True
             if self.output.front_end.open_publisher is not None and is_first_rank():
-                with without_function_modes():
+                with self.own_work(), without_function_modes():
                     self.output.write(self.findings)
 
     def withdraw(self) -> None:
@@ -135,7 +140,8 @@ class Run:
     def begin_batch(self, when: str = "", start: int | None = None, begins_update: bool = True) -> None:
         """`start` is the last serial number before the batch, if that was a while ago."""
         ledger = self.records.ledger
-        self.recorders.begin_batch(ledger.serial if start is None else start)
+        with self.own_work():
+            self.recorders.begin_batch(ledger.serial if start is None else start)
         if begins_update:
             ledger.update_start = ledger.batch_start
         self.findings.when = when
@@ -152,13 +158,16 @@ class Run:
             with running_eagerly() if is_eager else nullcontext():
                 succeeded = False
                 try:
-                    data_set.begin_step(batch)
+                    with self.own_work():
+                        data_set.begin_step(batch)
+                    recorders.profiler.timer.open_step(function)
                     self.intercept(sys._getframe(), self.model_root, is_retry=is_retry, observers=observers)
                     result.value = function()
                     succeeded = True
                 finally:
                     self.pause(succeeded)
                     data_set.end_step()
+                    recorders.profiler.timer.close(function)
         except RuntimeError as error:
             if not is_inplace_error(error) or (isinstance(error, InplaceError) and not error.torch_message):
                 raise
@@ -172,6 +181,7 @@ class Run:
         """The batch is going to run again. Its patches stay."""
         self.findings.discard()
         self.recorders.profiler.discard()
+        self.recorders.profiler.timer.set_step_aside()
         self.begin_batch(self.findings.when)
 
     def intercept(
@@ -187,7 +197,7 @@ class Run:
         if self.phase is Phase.WATCHING and not is_retry:
             recorders.watch(frame, root)
             return
-        with without_function_modes(), self.records.gaps.guarding("prepare to track a step"):
+        with self.own_work(), without_function_modes(), self.records.gaps.guarding("prepare to track a step"):
             self.records.names.refresh()
             if (batch := recorders.repairer.data_set.batch) is not None:
                 profiler.note_input(recorders.label_batch(batch))
@@ -195,13 +205,15 @@ class Run:
                 observers = [*profiler.begin(self.steps_done, ("",) if root else ()), *observers]
             else:
                 observers = [*profiler.ongoing(), *observers]
-        recorders.track(frame, root, observers)
+        with self.own_work():
+            recorders.track(frame, root, observers)
 
     def pause(self, succeeded: bool = True) -> None:
         """Stops intercepting, until the next call of `intercept` or `step`."""
         self._note_compiled_code()
-        self.recorders.pause()
-        self.recorders.profiler.pause(succeeded)
+        with self.own_work():
+            self.recorders.pause()
+            self.recorders.profiler.pause(succeeded)
 
     def end_batch(self, completes_step: bool, is_empty: bool = False, step_label: int | None = None) -> None:
         """`step_label` is the step to file events under, if it is not the number of steps done."""
@@ -210,18 +222,23 @@ class Run:
         self.output.step = self.steps_done if step_label is None else step_label
         is_polling = phase is Phase.WATCHING and self.ranks.is_due_to_poll()
         if phase is Phase.WATCHING and not (is_polling or findings.has_news or findings.late_repairs):
-            self.phase = self._next_phase()
+            self._enter_next_phase()
             return
-        with without_function_modes():
+        with self.own_work(), without_function_modes():
+            with self.records.gaps.guarding("time a step"):
+                self.recorders.profiler.timer.end_batch(completes_step)
             self._finish_batch(is_empty, error=None)
+            if phase is Phase.TRACKING and completes_step and self.options.profile:
+                with self.records.gaps.guarding("look for growth"):
+                    self.recorders.profiler.peak.step_ended()
             if is_polling:
                 self._exchange.receive()
             self._follow_late_repairs()
             self._exchange.send_news()
             publish_news(findings, self.output)
-            self.phase = self._next_phase()
+            self._enter_next_phase()
             if phase is Phase.TRACKING and completes_step:
-                self.output.chart(self.recorders.profiler)
+                self.output.chart(self.recorders.profiler, self.steps_done)
             if phase is Phase.TRACKING and self.phase is not Phase.TRACKING and not self._has_given_verdict:
                 self._has_given_verdict = True
                 publish_verdict(findings, self.output, self.steps_done)
@@ -255,6 +272,10 @@ class Run:
             self.records.names.refresh()
             return hints_from_traceback(error.__traceback__, text_of(error), self.records.ledger, self.findings.sites)
         return []
+
+    def _enter_next_phase(self) -> None:
+        self.phase = self._next_phase()
+        self.recorders.profiler.timer.turn(self.options.profile and self.phase is Phase.TRACKING)
 
     def _next_phase(self) -> Phase:
         if self.options.tracks(self.steps_done):
@@ -301,8 +322,12 @@ class Run:
         self._finish_batch(is_empty, error)
         findings.settle_late_repairs()
         if error is not None:
+            explains_memory = self.options.profile and is_out_of_memory(error)
+            if explains_memory:
+                with without_function_modes(), self.records.gaps.guarding("see what holds the memory"):
+                    self.recorders.profiler.peak.ran_out(error, self.steps_done)
             path = report_failure(error, notes, findings, self._exchange, self.output)
-            if self.phase is Phase.TRACKING:
+            if explains_memory:
                 say_out_of_memory(error, findings, path)
             return
         self._exchange.send_news()

@@ -85,10 +85,10 @@ class Ledger:
     def has_live_saves(self) -> bool:
         return self.saves.drop_dead_tail()
 
-    def live_bytes(self) -> int:
-        """The size of all storages that have been met and are still alive."""
-        living = map(weakref.ref.__call__, list(self._storages.values()))
-        return sum(each.nbytes() for each in living if type(each) is torch.UntypedStorage)
+    def living(self) -> list[tuple[Storage, int]]:
+        """Each storage that has been met and is still alive, with its size."""
+        storages = list(self._storages.values())
+        return [(storage, each.nbytes()) for storage in storages if type(each := storage()) is torch.UntypedStorage]
 
     def find(self, tensor: Tensor) -> Storage | None:
         untyped = raw_storage(tensor)

@@ -75,7 +75,14 @@ def readers(passes: Iterable[BackwardPass], saves: list[Save]) -> dict[Save, Rea
 
 def leaves_behind(node: Any, visited: set[Any]) -> list[Tensor]:
     """The leaf tensors that gradient flows to from this node. It skips the nodes in `visited`, and adds the rest."""
-    reached, pending = [], [] if node in visited else [node]
+    reached = nodes_behind([node], visited)
+    return [each.variable for each in reached if not each.next_functions and hasattr(each, "variable")]
+
+
+def nodes_behind(roots: Iterable[Any], visited: set[Any]) -> list[Any]:
+    """The roots and all that they lead to. It skips the nodes in `visited`, and adds the rest."""
+    reached = []
+    pending = list(set(roots) - visited)
     visited.update(pending)
     while pending:
         reached.append(each := pending.pop())
@@ -83,7 +90,7 @@ def leaves_behind(node: Any, visited: set[Any]) -> list[Tensor]:
         visited.update(fresh)
         pending += fresh
     stagger_release(reached)
-    return [each.variable for each in reached if not each.next_functions and hasattr(each, "variable")]
+    return reached
 
 
 def _node_of(edge: Any) -> Any:
