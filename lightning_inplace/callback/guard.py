@@ -111,6 +111,14 @@ class InplaceGuard(Callback):
         if self._fit is not None:
             self._fit.batch_ended()
 
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.validation_started()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.validation_ended()
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(None)
 

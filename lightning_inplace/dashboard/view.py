@@ -11,6 +11,7 @@ from lightning_inplace.output.comparison import (
     NO_END,
     NO_END_REMARK,
     PARTS,
+    TIME_PARTS,
     cold_times,
     compare,
     is_unfinished,
@@ -19,7 +20,7 @@ from lightning_inplace.output.comparison import (
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.message import write_remark
 from lightning_inplace.output.repeats import fold_audit, fold_patches
-from lightning_inplace.report import Frame, Memory, Report, Saving, Site, Status
+from lightning_inplace.report import Frame, Growth, Memory, Report, Saving, Site, Status
 from lightning_inplace.text import fold_names, printable, short_path
 
 View = dict[str, Any]
@@ -52,6 +53,7 @@ def comparison_view(before: Report, after: Report) -> View:
         "after": run_view(after) | {"tracked_batches": after.tracked_batches},
         "warnings": [printable(warning) for warning in comparison.warnings],
         "findings": [{"fate": fate.value, **_finding(finding, [])} for fate, finding in comparison.findings],
+        "like_inputs": comparison.like_inputs,
         "totals": [asdict(total) for total in comparison.totals],
         "layers": [asdict(layer) for layer in comparison.layers],
     }
@@ -71,6 +73,8 @@ def report_view(report: Report, diff: bytes = b"", folder: str = "") -> View:
         "unchecked": [printable(gap) for gap in report.unchecked],
         "tracked_batches": report.tracked_batches,
         "whole_step": asdict(report.whole_step) if report.whole_step else None,
+        "step_time": report.step_time
+        and [{"key": key, "title": title, "ms": getattr(report.step_time, key)} for key, title in TIME_PARTS.items()],
         "peak_allocated_bytes": report.peak_allocated_bytes,
         "notes": report.notes,
         "diff": report.diff,
@@ -153,12 +157,26 @@ def _memory(memory: Memory) -> View:
         "step": memory.step,
         "ran_out": memory.ran_out,
         "withheld": [printable(sentence) for sentence in memory.withheld],
+        "largest_activations": [
+            {"modules": printable(fold_names(each.modules)), "module_class": each.module_class, "bytes": each.nbytes}
+            for each in memory.largest_activations
+        ],
+        "growth": _growth(memory.growth) if memory.growth else None,
         "parts": [{"key": part, "title": title, "bytes": getattr(memory, part)} for part, title in PARTS.items()],
         "peak_index": next(index for index, each in enumerate(moments) if each is peak),
         "timeline": [
             {"phase": each.phase, "module": printable(each.module), "bytes": [getattr(each, part) for part in PARTS]}
             for each in moments
         ],
+    }
+
+
+def _growth(growth: Growth) -> View:
+    return {
+        "bytes_per_step": growth.bytes_per_step,
+        "holder": printable(growth.holder),
+        "advice": printable(growth.advice),
+        "lines": [_frame(frame) for frame in growth.site.frames] if growth.site else [],
     }
 
 
@@ -222,8 +240,9 @@ def _layers(report: Report) -> list[View]:
         "patched": {patch.site.module for patch in report.patches},
         "ignored": {conflict.write.module for conflict in report.conflicts if conflict.ignored and conflict.write_seen},
     }
+    batches = report.whole_step and report.whole_step.batches
     return [
-        vars(layer) | {"marks": [mark for mark, names in marked.items() if layer.name in names]}
+        vars(layer) | {"marks": [mark for mark, names in marked.items() if layer.name in names], "of_batches": batches}
         for layer in report.layers
     ]
 

@@ -19,6 +19,13 @@ PARTS = {
     "activation_bytes": "activations",
     "other_bytes": "other",
 }
+TIME_PARTS = {
+    "data_ms": "data",
+    "forward_ms": "forward",
+    "backward_ms": "backward",
+    "optimizer_ms": "optimizer",
+    "other_ms": "other",
+}
 # The median of fewer batches than this still holds the first, which pays for warming up.
 _FEWEST_WARM_BATCHES = 3
 
@@ -48,7 +55,7 @@ class Change:
 
 @dataclass
 class Total:
-    """A figure of the whole step. One that `is_part` is a share of the peak."""
+    """A figure of the whole step. One that `is_part` is a share of the last that is not."""
 
     title: str
     change: Change
@@ -58,7 +65,10 @@ class Total:
 
 @dataclass
 class LayerChange:
-    """One module in both runs, children included. `only_in` is "before" or "after" if the other run lacks it."""
+    """One module in both runs, children included. `only_in` is "before" or "after" if the other run lacks it.
+
+    `class_before` is given if the name stood for another class then.
+    """
 
     name: str
     module_class: str
@@ -67,16 +77,21 @@ class LayerChange:
     worst_saved_bytes: Change
     forward_ms: Change
     backward_ms: Change
+    class_before: str = ""
 
 
 @dataclass
 class Comparison:
-    """`layers` come in the order of how much their own memory changed, and then their own time."""
+    """`layers` of a new class come first, and then by how much their own memory changed, and then their own time.
+
+    Unless the runs have `like_inputs`, a figure that has fallen is no saving.
+    """
 
     warnings: list[str]
     findings: list[tuple[Fate, Finding]]
     totals: list[Total]
     layers: list[LayerChange]
+    like_inputs: bool = True
 
 
 @dataclass
@@ -94,8 +109,13 @@ def compare(before: Report, after: Report) -> Comparison:
         kept=not (_forward_is_partial(before) or _forward_is_partial(after)),
         peak=not (_is_cut_short(before) or _is_cut_short(after)),
     )
+    inputs = _input_warnings(before.input_shape, after.input_shape)
     return Comparison(
-        _warnings(before, after), _findings(before, after), _totals(before, after, fair), _layers(before, after, fair)
+        [*inputs, *_warnings(before, after)],
+        _findings(before, after),
+        _totals(before, after, fair),
+        _layers(before, after, fair),
+        like_inputs=not inputs,
     )
 
 
@@ -118,6 +138,15 @@ def cold_times(report: Report) -> str:
     if measured >= _FEWEST_WARM_BATCHES or not (report.layers or report.whole_step):
         return ""
     return "one cold batch" if measured <= 1 else f"{plural(measured, 'batch')}, one of them cold"
+
+
+def _input_warnings(before: list[int], after: list[int]) -> list[str]:
+    if not (before and after) or before == after:
+        return []
+    what = f"The batch size went from {before[0]:,} to {after[0]:,}"
+    if before[1:] != after[1:]:
+        what = f"The input's shape, with its batch size, went from {before} to {after}"
+    return [f"{what}. Memory and time are per batch, so they change with it."]
 
 
 def _warnings(before: Report, after: Report) -> list[str]:
@@ -201,19 +230,29 @@ def _totals(before: Report, after: Report, fair: _Fair) -> list[Total]:
         *(Total(PARTS[part], _change(before.memory, after.memory, part, fair.peak), is_part=True) for part in PARTS),
         Total("kept for backward", _change(*steps, "saved_bytes", fair.kept)),
         Total("kept in the worst batch", _change(*steps, "worst_saved_bytes", fair.peak)),
-        Total("forward", _change(*steps, "forward_ms", fair.times), is_time=True),
-        Total("backward", _change(*steps, "backward_ms", fair.times), is_time=True),
     ]
+    if before.step_time and after.step_time:
+        for part, title in ({"total_ms": "a step's time"} | TIME_PARTS).items():
+            change = _change(before.step_time, after.step_time, part, fair.times)
+            totals.append(Total(title, change, is_time=True, is_part=part in TIME_PARTS))
+    else:
+        for part in ("forward_ms", "backward_ms"):
+            totals.append(Total(TIME_PARTS[part], _change(*steps, part, fair.times), is_time=True))
     return [total for total in totals if total.change.before is not None or total.change.after is not None]
 
 
 def _layers(before: Report, after: Report, fair: _Fair) -> list[LayerChange]:
     old, new = _by_name(before.layers, after.layers), _by_name(after.layers, before.layers)
 
+    def class_before(name: str) -> str:
+        first, second = (layers.get(name, Layer(name)).module_class for layers in (old, new))
+        return first if second and first != second else ""
+
     def weight(name: str) -> tuple[float, ...]:
         first, second = old.get(name, Layer(name)), new.get(name, Layer(name))
         own_ms = second.own_forward_ms + second.own_backward_ms - first.own_forward_ms - first.own_backward_ms
         return (
+            bool(class_before(name)),
             abs(second.own_saved_bytes - first.own_saved_bytes),
             abs(second.saved_bytes - first.saved_bytes),
             abs((second.worst_saved_bytes or 0) - (first.worst_saved_bytes or 0)),
@@ -229,6 +268,7 @@ def _layers(before: Report, after: Report, fair: _Fair) -> list[LayerChange]:
             _change(old.get(name), new.get(name), "worst_saved_bytes", fair.peak),
             _change(old.get(name), new.get(name), "forward_ms", fair.times),
             _change(old.get(name), new.get(name), "backward_ms", fair.times),
+            class_before(name),
         )
         for name in sorted(new | old, key=weight, reverse=True)
     ]

@@ -4,7 +4,7 @@ import base64
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from time import time
 from typing import Protocol
 
@@ -16,10 +16,11 @@ from lightning_inplace.output.event_file import EventFile
 from lightning_inplace.output.message import diagnosis_text
 from lightning_inplace.output.solutions import solution_text
 from lightning_inplace.output.tags import ANNOUNCEMENT_TAG, PLUGIN_NAME, REPORT_TAG, Announcement
-from lightning_inplace.report import Layer, Report
+from lightning_inplace.report import Layer, Report, StepTime
 from lightning_inplace.text import printable
 
 _MOST_CHARTED_LAYERS = 16
+_MOST_CHARTED_MODELS = 3
 _CHARTED_FIGURES = ("forward_ms", "backward_ms", "saved_bytes", "output_bytes", "allocated_bytes")
 _MOST_TEXT_ITEMS = 200
 # A diff may end in a blank line of context, which is lost from the end of a page or a selection.
@@ -81,16 +82,24 @@ class EventLog:
         writer.flush()
         self._texts = texts
 
-    def write_layers(self, layers: list[Layer], step: int, peak_bytes: int | None = None) -> None:
-        """Charts one batch's peak, and its figures for the layers that were heaviest in the first."""
-        if not layers and peak_bytes is None:
-            return
+    def choose_layers(self, layers: list[Layer]) -> None:
+        """The heaviest of these are charted from now on, unless that is settled already."""
         if layers and not self._charts:
             self._charts = _choose_charts(layers)
+
+    def write_layers(
+        self, layers: list[Layer], step: int, peak_bytes: int | None = None, step_time: StepTime | None = None
+    ) -> None:
+        """Charts one step's peak and time, and the chosen layers' figures in its last batch."""
+        if not layers and peak_bytes is None and step_time is None:
+            return
+        self.choose_layers(layers)
         summary = Summary()
         add = summary.value.add
         if peak_bytes is not None:
             add(tag="inplace/peak_bytes", simple_value=peak_bytes)
+        for part, value in (asdict(step_time) | {"total_ms": step_time.total_ms}).items() if step_time else ():
+            add(tag=f"inplace/step_time/{part}", simple_value=value)
         for layer in layers:
             for figure, tag in self._charts.get(layer.name, ()):
                 if (value := getattr(layer, figure)) is not None:
@@ -113,8 +122,10 @@ class EventLog:
 
 
 def _choose_charts(layers: list[Layer]) -> dict[str, list[tuple[str, str]]]:
-    """Each charted layer's figures and their tags. The root is always among them."""
-    children = tables.heaviest([layer for layer in layers if layer.name], _MOST_CHARTED_LAYERS - 1)
+    """Each charted layer's figures and their tags. The root and the whole models are always among them."""
+    models = [layer for layer in layers if layer.name == layer.module_class != ""][:_MOST_CHARTED_MODELS]
+    others = [layer for layer in layers if layer.name and layer not in models]
+    children = [*models, *tables.heaviest(others, _MOST_CHARTED_LAYERS - 1 - len(models))]
     return {
         name: [(figure, f"inplace/{figure}/{printable(name or tables.ROOT_LABEL)}") for figure in _CHARTED_FIGURES]
         for name in ["", *(layer.name for layer in children)]

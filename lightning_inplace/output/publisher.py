@@ -11,7 +11,7 @@ from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.output import notices
 from lightning_inplace.output.folders import Folder
 from lightning_inplace.output.tags import Announcement
-from lightning_inplace.report import Layer, Report
+from lightning_inplace.report import Layer, Report, StepTime
 
 if TYPE_CHECKING:
     from lightning_inplace.output.events import EventLog, FileWriter
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _NO_EVENTS = "TensorBoard is not installed, so no events were written. report.json has the same findings."
 _CHART_SECONDS = 1.0
 _MOST_UNCHARTED = 20
+_COLD_STEPS = 2  # the layers to chart are picked from a later one
 
 
 class Publisher:
@@ -35,13 +36,18 @@ class Publisher:
         has_tensorboard = find_spec("tensorboard") is not None
         self._logs = _event_logs(folder, sink, to_both) if has_tensorboard and (folder or sink) else []
         self._skips_events = folder is not None and not has_tensorboard
-        self._uncharted: list[tuple[list[Layer], int, int | None]] = []
+        self._uncharted: list[tuple[list[Layer], int, int | None, StepTime | None]] = []
+        self._steps = 0
         self._charted_at = monotonic()
 
-    def chart(self, layers: list[Layer], step: int, peak_bytes: int | None = None) -> None:
+    def chart(
+        self, layers: list[Layer], step: int, peak_bytes: int | None = None, time: StepTime | None = None
+    ) -> None:
         """Steps that come quickly are written together, which spares the writer's thread a wake-up for each."""
-        self._uncharted.append((layers, step, peak_bytes))
-        if monotonic() - self._charted_at > _CHART_SECONDS or len(self._uncharted) >= _MOST_UNCHARTED:
+        self._uncharted.append((layers, step, peak_bytes, time))
+        self._steps += 1
+        is_due = monotonic() - self._charted_at > _CHART_SECONDS or len(self._uncharted) >= _MOST_UNCHARTED
+        if is_due and self._steps > _COLD_STEPS:
             self._write_charts()
 
     def publish(self, report: Report, diff: bytes, step: int, choices: Sequence[bytes] = ()) -> str | None:
@@ -50,7 +56,8 @@ class Publisher:
         if self._skips_events and _NO_EVENTS not in report.notes:
             report.notes.append(_NO_EVENTS)
             notices.say(_NO_EVENTS)
-        self._write_charts()
+        if self._steps > _COLD_STEPS or report.has_ended is not False or report.error:
+            self._write_charts()
         written = None
         if self.folder is not None:
             with logging_io_errors(f"write to {self.folder.path}"):
@@ -66,8 +73,9 @@ class Publisher:
         due, self._uncharted, self._charted_at = self._uncharted, [], monotonic()
         for log in self._logs:
             with logging_io_errors("write to TensorBoard"):
-                for layers, step, peak_bytes in due:
-                    log.write_layers(layers, step, peak_bytes)
+                log.choose_layers(due[-1][0] if due else [])
+                for figures in due:
+                    log.write_layers(*figures)
 
 
 def _event_logs(folder: Folder | None, sink: Callable[[], "FileWriter"] | None, to_both: bool) -> list["EventLog"]:

@@ -1,11 +1,11 @@
 """What `print(report)` shows. Its length does not grow with the model."""
 
 from lightning_inplace.output import tables
-from lightning_inplace.output.comparison import standing
+from lightning_inplace.output.comparison import TIME_PARTS, standing
 from lightning_inplace.output.findings import Finding, fold
 from lightning_inplace.output.memory_text import memory_lines, saving_lines
 from lightning_inplace.output.message import WIDTH, wrapped
-from lightning_inplace.report import TRIVIAL_BYTES, Report, Solution
+from lightning_inplace.report import TRIVIAL_BYTES, Report, Solution, StepTime
 from lightning_inplace.text import location, plural, printable, site_heading, size
 
 _MOST_ITEMS = 5
@@ -37,6 +37,7 @@ def sections(report: Report) -> dict[str, list[str]]:
         "Edits that solve has run": [line for each in report.solutions for line in _solution_lines(each)],
         "Edits that it has tried": [printable(f"{each.edit}: {each.result}") for each in attempts[:_MOST_ATTEMPTS]],
         "Patches": tables.patch_lines(report.patches, _MOST_ITEMS),
+        "A step's time": _time_lines(report.step_time) if report.step_time else [],
         "Memory": memory_lines(report.memory) if report.memory else [],
         "What would lower the peak (each by itself)": _saving_lines(report),
         f"Heaviest layers (of {len(report.layers):,}; per batch, children left out)": _layer_lines(report),
@@ -84,6 +85,12 @@ def finding_lines(finding: Finding) -> list[str]:
 def _solution_lines(solution: Solution) -> list[str]:
     evidence = (f"  {line}" for line in wrapped(printable(solution.evidence), WIDTH - 4))
     return [printable(f"{solution.name}: {'; '.join(solution.edits)}"), *evidence]
+
+
+def _time_lines(time: StepTime) -> list[str]:
+    parts = {title: getattr(time, part) for part, title in TIME_PARTS.items()}
+    shares = (f"{title} {value:,.2f} ({value / (time.total_ms or 1):.0%})" for title, value in parts.items())
+    return wrapped(f"{time.total_ms:,.2f} ms: {', '.join(shares)}", WIDTH - 2)
 
 
 def _saving_lines(report: Report) -> list[str]:

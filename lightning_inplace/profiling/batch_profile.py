@@ -4,10 +4,9 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd.function import BackwardCFunction
 
 from lightning_inplace._torch.tensors import (
@@ -19,7 +18,7 @@ from lightning_inplace._torch.tensors import (
     tensors_in,
     viewed_bytes,
 )
-from lightning_inplace.profiling.clocks import HostClock
+from lightning_inplace.profiling.clocks import MOST_STAMPS, Clock, Stamp
 from lightning_inplace.report import Layer
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.observer import Observer
@@ -31,7 +30,6 @@ Path = tuple[str, ...]
 
 # Nodes that Python has touched are freed recursively, so a deep graph must not have too many.
 _MOST_MARKED_NODES = 8000
-_MOST_SWITCHES = 20_000  # that wait to be added up
 
 
 @dataclass
@@ -62,7 +60,7 @@ class BatchProfile(Observer):
     saved tensor, and each arrival at the last node that a module made, which gets a hook for the purpose.
     """
 
-    def __init__(self, ledger: Ledger, root: Path, clock: HostClock) -> None:
+    def __init__(self, ledger: Ledger, root: Path, clock: Clock, in_forward: bool) -> None:
         self._ledger, self._clock = ledger, clock
         self._root = self._path = root
         self._unseen_births: dict[Storage, int] = {}  # the outputs of compiled code, with their serial numbers
@@ -74,18 +72,29 @@ class BatchProfile(Observer):
         self._open: list[tuple[int, int | None]] = []
         self._paths: dict[str, Path] = {}
         self._in_backward = False
+        self._in_forward = in_forward
+        self.input_shape: list[int] = []
         self._last_output: weakref.ref[Tensor] | None = None
         self._marks_left = _MOST_MARKED_NODES
         self._stopped = False
-        # A stamp, the path that runs from then on or None in a repeat, whether in backward, and the pattern if any.
-        self._switches: list[tuple[Any, Path | None, bool, _Pattern | None]] = []
+        # A stamp, the path that runs from then on or None for no module, whether in backward, and the pattern if any.
+        self._switches: list[tuple[Stamp, Path | None, bool, _Pattern | None]] = []
         self._spent: defaultdict[Path, list[float]] = defaultdict(lambda: [0.0, 0.0])  # forward and backward
         self._patterns: dict[Call, _Pattern] = {}
         self._recording: _Pattern | None = None
         self._switch_to(self._root)
 
+    def note_forward(self, in_forward: bool) -> None:
+        """Code outside every module counts only during a pass, and not while it loads data or steps an optimizer."""
+        if in_forward != self._in_forward:
+            self._in_forward = in_forward
+            self._switch_to(self._path)
+
     def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._is_setting_up = False
+        if not self.input_shape and self._in_forward and is_grad_enabled():
+            inputs = filter(is_dense, tensors_in((args, kwargs), depth=3))
+            self.input_shape = next((list(tensor.shape) for tensor in inputs), [])
         if self._in_backward:  # checkpointing runs it again
             self._switch_to(self._paths.get(call.module.name, self._path))
             return
@@ -223,9 +232,8 @@ class BatchProfile(Observer):
 
     def _add_up(self) -> None:
         switches, self._switches = self._switches, self._switches[-1:]
-        times = self._clock.milliseconds([switch[0] for switch in switches])
-        for (_, path, backward, pattern), (began, ended) in zip(switches, pairwise(times), strict=False):
-            duration = max(ended - began, 0.0)
+        durations = self._clock.durations([switch[0] for switch in switches])
+        for (_, path, backward, pattern), duration in zip(switches, durations, strict=False):
             if path is not None:
                 self._spent[path][backward] += duration
                 if pattern is not None:
@@ -244,8 +252,9 @@ class BatchProfile(Observer):
     def _switch_to(self, path: Path) -> None:
         self._path = path
         if not self._stopped and (stamp := self._clock.stamp()) is not None:
-            self._switches.append((stamp, path, self._in_backward, self._recording))
-            if len(self._switches) > _MOST_SWITCHES and not self._in_backward:
+            counts = self._in_forward or self._in_backward or path != self._root
+            self._switches.append((stamp, path if counts else None, self._in_backward, self._recording))
+            if len(self._switches) > MOST_STAMPS and not self._in_backward:
                 self._add_up()
 
     def _reached(self, path: Path, gradients: object) -> None:
@@ -293,4 +302,4 @@ class BatchProfile(Observer):
 
 def _bytes_of(storage: Storage, tensor: Tensor) -> int:
     untyped = storage()
-    return storage_bytes(tensor) if untyped is None or untyped is tensor else int(untyped.nbytes())
+    return storage_bytes(tensor) if untyped is None or not is_dense(tensor) else int(untyped.nbytes())

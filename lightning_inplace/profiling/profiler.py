@@ -1,12 +1,15 @@
-"""The layer figures and the peak of a whole run. A slip here is a gap, and the run goes on."""
+"""The layer figures, the step's time and the peak of a whole run. A slip here is a gap, and the run goes on."""
+
+from math import prod
 
 from lightning_inplace._torch.allocators import is_out_of_memory
 from lightning_inplace._torch.state import without_function_modes
 from lightning_inplace._torch.tensors import is_dense, tensors_in, viewed_bytes
 from lightning_inplace.profiling.batch_profile import BatchProfile, Path
-from lightning_inplace.profiling.clocks import HostClock, clock_for, missing_figures
+from lightning_inplace.profiling.clocks import Clock
 from lightning_inplace.profiling.history import History
 from lightning_inplace.profiling.peak import InputSize, Peak
+from lightning_inplace.profiling.step_time import Part, StepTimer
 from lightning_inplace.report import TRIVIAL_BYTES, Layer, Report
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.tracking.observer import Observer
@@ -25,15 +28,16 @@ class Profiler:
         self._records = records
         self._gaps = records.gaps
         self._history = History(records.names)
-        self._clock: HostClock | None = None
+        self._clock = Clock(records.observers)
+        self.timer = StepTimer(records.names, self._clock, self._note_part)
         self._profile: BatchProfile | None = None
-        self._device_notes: list[str] = []
+        self._input_shape: list[int] = []
         self._input = InputSize()
         self.peak = Peak(records.ledger, records.names)
 
     @property
     def notes(self) -> list[str]:
-        return [*self._device_notes, *self.peak.notes]
+        return [*self._clock.notes, *self.peak.notes]
 
     @property
     def latest_layers(self) -> list[Layer]:
@@ -49,15 +53,13 @@ class Profiler:
     def begin(self, step: int, root: Path) -> list[Observer]:
         """Returns the observers that measure the batch. The model may have moved, or only now have been met."""
         self.peak.begin(step, self._input)
-        devices = self._records.names.devices()
-        self._clock = clock_for(self._records.observers, devices)
-        self._device_notes = missing_figures(devices)
-        self._profile = BatchProfile(self._records.ledger, root, self._clock)
-        return [self._profile, *self.ongoing()]
+        self._clock.follow(self._records.names.devices())
+        self._profile = BatchProfile(self._records.ledger, root, self._clock, self.timer.part is Part.FORWARD)
+        return [self.timer, self._profile, *self.ongoing()[1:]]
 
     def ongoing(self) -> list[Observer]:
         """The observers for more code of a batch that has begun."""
-        return [] if self.peak.footprint is None else [self.peak.footprint]
+        return [self.timer] if self.peak.footprint is None else [self.timer, self.peak.footprint]
 
     def pause(self, succeeded: bool) -> None:
         profile, self._profile = self._profile, None
@@ -68,6 +70,7 @@ class Profiler:
             if profile is not None:
                 layers, whole = profile.close()
                 self._history.add(layers, whole, failed=not succeeded)
+                self._input_shape = max(profile.input_shape, self._input_shape, key=prod)
                 self.peak.note_saved_bytes(whole.saved_bytes)
 
     def end(self, trace: Trace, has_compiled_code: bool, error: BaseException | None) -> None:
@@ -88,5 +91,13 @@ class Profiler:
 
     def fill_in(self, report: Report) -> None:
         report.layers, report.whole_step = self._history.layers(), self._history.whole_step()
-        report.peak_allocated_bytes = self._clock.peak_allocated() if self._clock else None
+        report.peak_allocated_bytes = self._clock.peak_allocated()
+        report.step_time = self.timer.medians()
+        report.input_shape = self._input_shape
         report.memory, report.savings = self.peak.memory, self.peak.savings(report.layers)
+
+    def _note_part(self, part: Part) -> None:
+        if self._profile is not None:
+            self._profile.note_forward(part is Part.FORWARD)
+        if self.peak.footprint is not None and part in (Part.FORWARD, Part.VALIDATION):
+            self.peak.footprint.forward_phase = "forward" if part is Part.FORWARD else "validation"

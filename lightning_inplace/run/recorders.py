@@ -74,7 +74,7 @@ class Recorders:
         self.records.ledger.open()
         self.repairer.is_on = True
         self.recorder.hooks.explain_after_end = None
-        routing.listen_to_optimizers(self._optimizer_stepped, self.records.gaps)
+        routing.listen_to_optimizers(self._optimizer_stepped, self.records)
 
     def close(self) -> None:
         self.stop()

@@ -1,6 +1,7 @@
 """The ways to follow the recorder: observers and listeners only read, and an intervention changes the run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from time import perf_counter
 from typing import Any
@@ -78,6 +79,15 @@ class Observer:
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         """An optimizer has stepped, seen or not."""
 
+    def label_entered(self, label: Any) -> None:
+        """A `record_function` begins, as around a DataLoader's fetch. Operations need not be intercepted then."""
+
+    def label_left(self, label: Any) -> None:
+        """It has ended."""
+
+    def compiled_code_called(self) -> None:
+        """Compiled code is about to run, and nothing inside it will be seen."""
+
 
 @cache
 def _events_of(kind: type[Observer]) -> tuple[str, ...]:
@@ -108,10 +118,29 @@ class Observers:
     backward_ended: Event = ()
     optimizer_started: Event = ()
     optimizer_stepped: Event = ()
+    label_entered: Event = ()
+    label_left: Event = ()
+    compiled_code_called: Event = ()
 
     def __init__(self, gaps: Gaps) -> None:
         self._gaps = gaps
         self.overhead = 0.0
+        self._stopped_at: float | None = None
+
+    def users_time(self, now: float) -> float:
+        """A reading of `perf_counter`, on a clock that stands still while tracking works."""
+        return now - self.overhead if self._stopped_at is None else self._stopped_at
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """Counts the block as overhead, once, whatever is counted inside it."""
+        outer = self._stopped_at
+        self._stopped_at = stopped_at = self.users_time(perf_counter())
+        try:
+            yield
+        finally:
+            self._stopped_at = outer
+            self.overhead = perf_counter() - stopped_at
 
     def replace(self, observers: Iterable[Observer]) -> None:
         events: dict[str, Event] = dict.fromkeys(_EVENTS, ())

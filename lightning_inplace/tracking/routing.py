@@ -32,6 +32,7 @@ from lightning_inplace._torch.state import (
 from lightning_inplace._torch.tensors import PLAIN_TYPES
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.tracking.interception import Interception
+from lightning_inplace.tracking.observer import Observers
 from lightning_inplace.tracking.operations import BUFFER_BROADCAST, CHECKPOINT, COMPILED_CALL, SCRIPT_CALL, Op
 from lightning_inplace.tracking.places import CallSite
 from lightning_inplace.tracking.recorder import drop_own_hooks, own_hooks_lifted
@@ -58,7 +59,7 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.interceptions: list[Interception] = []
-        self.step_listeners: list[StepListener] = []
+        self.step_listeners: dict[StepListener, Observers] = {}
         self.compiled_call: tuple[int, ExitStack] | None = None  # the id of its frame, and what to undo at its end
 
 
@@ -144,17 +145,19 @@ def stop(interception: Interception) -> None:
         _thread.interceptions[-1].activate(True)
 
 
-def listen_to_optimizers(listener: StepListener, gaps: Gaps) -> None:
-    """Calls `listener` after each optimizer step on this thread, whether or not anything is intercepted."""
-    _note_missing(_OPTIMIZERS, gaps)
-    _thread.step_listeners.append(listener)
+def listen_to_optimizers(listener: StepListener, records: Records) -> None:
+    """Calls `listener` after each optimizer step on this thread, whether or not anything is intercepted.
+
+    Likewise, the observers hear of the labels.
+    """
+    _note_missing(_OPTIMIZERS, records.gaps)
+    _thread.step_listeners[listener] = records.observers
     _OPTIMIZERS.acquire(listener)
 
 
 def stop_listening(listener: StepListener) -> None:
     _OPTIMIZERS.release(listener)
-    if listener in _thread.step_listeners:
-        _thread.step_listeners.remove(listener)
+    _thread.step_listeners.pop(listener, None)
 
 
 def _note_missing(replacements: Replacements, gaps: Gaps) -> None:
@@ -338,6 +341,9 @@ def _enter_compiled(caller: FrameType, runs_eagerly: bool) -> None:
         current[0].met_compiled = True
     if runs_eagerly:
         return
+    if current is not None:
+        observers = current[0].records.observers
+        observers.announce(observers.compiled_code_called)
     undo = ExitStack()
     _thread.compiled_call = id(caller), undo
     # The switch must stay until this call ends, even if the thread that wanted it stops tracking.
@@ -363,6 +369,8 @@ def _note_compiled_call(records: Records, site: CallSite, first_node: int) -> No
 
 def _enter_label(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
     """A label for torch's profiler is all that shows where an optimizer's step begins."""
+    for observers in _thread.step_listeners.values():
+        observers.announce(observers.label_entered, args[0])
     if _thread.interceptions and targets.begins_stock_step(args[0], sys._getframe(2)):
         _thread.interceptions[-1].enter_optimizer()
     return original(*args, **kwargs)
@@ -372,6 +380,8 @@ def _exit_label(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
     """A step that raises does not get as far as saying that it has ended."""
     if _thread.interceptions and args[1] is not None:
         _thread.interceptions[-1].leave_optimizer()
+    for observers in _thread.step_listeners.values():
+        observers.announce(observers.label_left, args[0])
     return original(*args, **kwargs)
 
 

@@ -4,11 +4,12 @@ import { h } from "./dom.js";
 import { duration, number, size } from "./format.js";
 
 const MUCH_WORSE = 1.25;
-// A figure with a `bar` also has an `own_` twin that leaves the children out.
+// A figure that includes the children has an `own_` twin that leaves them out.
 const COLUMNS = [
   { key: "calls", title: "Calls", format: number },
   { key: "forward_ms", title: "Forward", format: duration, bar: "time" },
   { key: "backward_ms", title: "Backward", format: duration, bar: "time" },
+  { key: "total_ms", title: "Total time", format: duration },
   { key: "saved_bytes", title: "Kept for backward", format: size, bar: "memory" },
   { key: "worst_saved_bytes", title: "Worst batch", format: size },
   { key: "output_bytes", title: "Output", format: size },
@@ -17,14 +18,13 @@ const COLUMNS = [
 ];
 
 export function figure(layer, key, ownOnly) {
-  // The worst batch is known only with the children included.
-  if (ownOnly && key === "worst_saved_bytes" && layer.own_saved_bytes !== layer.saved_bytes) return 0;
+  if (key === "total_ms") return figure(layer, "forward_ms", ownOnly) + figure(layer, "backward_ms", ownOnly);
   return (ownOnly ? layer[`own_${key}`] : null) ?? layer[key] ?? 0;
 }
 
 // The columns that `layers` have figures for. The largest figure among `barred` fills a column's bar.
 export function columnsFor(layers, barred, ownOnly) {
-  return COLUMNS.filter(({ key }) => layers.some((layer) => layer[key] != null)).map((column) => ({
+  return COLUMNS.filter(({ key }) => key === "total_ms" || layers.some((layer) => layer[key] != null)).map((column) => ({
     ...column,
     most: barred.reduce((most, layer) => Math.max(most, figure(layer, column.key, ownOnly)), 0),
   }));
@@ -33,7 +33,7 @@ export function columnsFor(layers, barred, ownOnly) {
 export function cell(layer, { key, format, bar, most }, ownOnly, barred) {
   const value = figure(layer, key, ownOnly);
   const text = h(value ? "span" : "span.muted", {}, value ? format(value) : "–");
-  if (key === "worst_saved_bytes" && value > MUCH_WORSE * layer.saved_bytes) {
+  if (key === "worst_saved_bytes" && value > MUCH_WORSE * figure(layer, "saved_bytes", ownOnly)) {
     return h("td.worse", { title: "Well above the median" }, text);
   }
   if (!bar) return h("td", {}, text);

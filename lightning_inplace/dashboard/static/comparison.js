@@ -23,14 +23,14 @@ const COLUMNS = [
   { key: "backward_ms", title: "Backward", format: duration },
 ];
 
-export function comparison({ before, after, warnings, findings, totals }, runs) {
+export function comparison({ before, after, warnings, findings, totals, like_inputs: isAlike }, runs) {
   const list = h("ul", {}, warnings.map((warning) => h("li", {}, warning)));
   return [
     h("div.sides", {}, side("Before", before, runs[0]), side("After", after, runs[1])),
     warnings.length && h("div.callout.panel.warning", {}, h("h4", {}, "Compare with care"), list),
     heading("Findings", !findings.length && "None found in either run."),
     findings.length && table("fates", ["Change", "Fault", "Where"], findings.map(findingRow)),
-    totals.length && [heading("Whole step"), table("totals", ["Figure", "Before", "After", "Change"], totals.map(totalRow))],
+    totals.length && [heading("Whole step"), table("totals", ["Figure", "Before", "After", "Change"], totals.map((total) => totalRow(total, isAlike)))],
   ];
 }
 
@@ -51,9 +51,9 @@ function findingRow({ fate, headline, carrier, story, write }) {
   );
 }
 
-function totalRow({ title, change, is_time: isTime, is_part: isPart }) {
+function totalRow({ title, change, is_time: isTime, is_part: isPart }, isAlike) {
   const format = isTime ? duration : size;
-  const cells = [sentence(title), value(change.before, format), value(change.after, format), difference(change, format, isPart)];
+  const cells = [sentence(title), value(change.before, format), value(change.after, format), difference(change, format, isAlike, isPart)];
   return h(isPart ? "tr.part" : "tr", {}, cells.map((cell) => h("td", {}, cell)));
 }
 
@@ -61,11 +61,12 @@ function value(figure, format) {
   return figure == null ? h("span.muted", {}, "–") : format(figure);
 }
 
-// Times differ between any two runs, and a peak that moves changes all its parts. So neither gets a colour.
-function difference({ before, difference: amount }, format, isPart = false) {
+// Times differ between any two runs, and a peak that moves changes all its parts. So neither gets a colour,
+// and nor does anything if the inputs differ.
+function difference({ before, difference: amount }, format, isAlike, isPart = false) {
   if (!amount) return amount === 0 && h("span.difference.plain", {}, "same");
   const sign = amount > 0 ? "+" : "−";
-  const tone = format === duration || isPart ? "plain" : amount > 0 ? "bad" : "good";
+  const tone = format === duration || isPart || !isAlike ? "plain" : amount > 0 ? "bad" : "good";
   const part = percent(Math.abs(amount) / before);
   const share = before && !isPart ? ` (${part.startsWith("<") ? "" : sign}${part})` : "";
   return h(`span.difference.${tone}`, {}, `${sign}${format(Math.abs(amount))}${share}`);
@@ -74,6 +75,7 @@ function difference({ before, difference: amount }, format, isPart = false) {
 // It outlives a refresh, so that the search keeps the focus.
 export class LayerChanges {
   #layers = [];
+  #isAlike = true;
   #limit = ROWS_PER_PAGE;
   #search = h("input", { type: "search", placeholder: "Search names and classes ( / )", "aria-label": "Search compared layers" });
   #count = h("span.muted.count");
@@ -94,10 +96,11 @@ export class LayerChanges {
     };
   }
 
-  show(layers) {
+  show(layers, isAlike) {
     this.element.hidden = !layers.length;
-    if (JSON.stringify(layers) === JSON.stringify(this.#layers)) return;
+    if (isAlike === this.#isAlike && JSON.stringify(layers) === JSON.stringify(this.#layers)) return;
     this.#layers = layers;
+    this.#isAlike = isAlike;
     this.#draw();
   }
 
@@ -113,9 +116,9 @@ export class LayerChanges {
 
   #draw() {
     const query = this.#search.value.trim().toLowerCase();
-    const found = this.#layers.filter((layer) => `${layer.name} ${layer.module_class}`.toLowerCase().includes(query));
+    const found = this.#layers.filter((layer) => `${layer.name} ${layer.module_class} ${layer.class_before}`.toLowerCase().includes(query));
     const columns = COLUMNS.filter(({ key }) => this.#layers.some((layer) => (layer[key].before ?? layer[key].after) != null));
-    const rows = found.slice(0, this.#limit).map((layer) => layerRow(layer, columns));
+    const rows = found.slice(0, this.#limit).map((layer) => layerRow(layer, columns, this.#isAlike));
     const showMore = () => {
       this.#limit += ROWS_PER_PAGE;
       this.#draw();
@@ -131,12 +134,13 @@ export class LayerChanges {
   }
 }
 
-function layerRow(layer, columns) {
+function layerRow(layer, columns, isAlike) {
   const onlyIn = layer.only_in && badge(`only ${layer.only_in}`, "warning");
-  const kind = h("div.muted", {}, layer.module_class !== layer.name && [layer.module_class, " "], onlyIn);
+  const wasAnother = layer.class_before && badge(`was ${layer.class_before}`, "warning");
+  const kind = h("div.muted", {}, layer.module_class !== layer.name && [layer.module_class, " "], onlyIn, wasAnother);
   const cells = columns.map(({ key, format }) => {
     const change = layer[key];
-    return h("td", {}, h("div", {}, value(change.before, format), " → ", value(change.after, format)), difference(change, format));
+    return h("td", {}, h("div", {}, value(change.before, format), " → ", value(change.after, format)), difference(change, format, isAlike));
   });
   return h("tr", { "data-name": layer.name }, h("td", {}, h("code", {}, layer.name || "(root)"), kind), cells);
 }

@@ -7,6 +7,7 @@ import { buildTree, flatRows, isTrunk, openAtFirst, treeRows } from "./tree.js";
 
 const ROWS_PER_PAGE = 250;
 const ROWS_PER_JUMP = 10;
+const RARE = "It ran in these batches only, and its figures are theirs";
 const MARK_TONES = { writes: "written", saves: "saved", patched: "good", ignored: "plain" };
 
 export class LayerTable {
@@ -128,13 +129,15 @@ export class LayerTable {
 
   #row(row, columns, ownOnly, barred) {
     const { layer, label, holdsCulprit } = row.node;
+    const isRare = layer.batches > 0 && layer.batches < layer.of_batches;
     const name = h(
       "div.name",
       { style: `padding-left: ${row.depth * 16}px`, title: layer.name },
       h("span.twisty", { "aria-hidden": "true" }),
-      label && h("code", {}, (ownOnly && layer.name) || label),
+      label && h("code", {}, h("bdi", { dir: "ltr" }, (ownOnly && layer.name) || label)),
       layer.module_class !== layer.name && h("span.muted.class", {}, layer.module_class),
       layer.marks.map((mark) => badge(mark, MARK_TONES[mark])),
+      isRare && badge(`${number(layer.batches)} of ${plural(layer.of_batches, "batch")}`, "plain", RARE),
       row.open === false && holdsCulprit && badge("culprit inside", "plain"),
     );
     return h(

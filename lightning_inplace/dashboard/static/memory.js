@@ -15,10 +15,11 @@ export function memory(figures, savings) {
   const which = ranOut ? "The step that ran out of memory" : "The worst step that was measured";
   return [
     heading("Memory", `${which}: step ${number(step + 1)}, on ${device}.`),
+    figures.growth && growth(figures.growth),
     h(
       "div.memory-view",
       {},
-      h("div.panel.peak", {}, timeline(figures)),
+      h("div.panel.peak", {}, timeline(figures), largest(figures.largest_activations)),
       h(
         "div.panel.savings",
         {},
@@ -28,6 +29,24 @@ export function memory(figures, savings) {
       ),
     ),
   ];
+}
+
+function growth({ bytes_per_step: rate, holder, advice, lines }) {
+  return h(
+    "div.callout.panel.growth.warning",
+    {},
+    h("h4", {}, `Memory grows by ${size(rate)} a step`, holder && [", held by ", h("code", {}, holder)]),
+    lines.map((frame) => excerpt(frame)),
+    h("p.advice", {}, withCode(sentence(advice))),
+  );
+}
+
+function largest(activations) {
+  const entry = ({ modules, module_class: kind, bytes }) => {
+    const name = modules ? h("code", {}, modules) : !kind && "the loop's own code";
+    return h("li", {}, h("span", {}, name, " ", kind !== modules && h("span.muted", {}, kind)), h("span", {}, size(bytes)));
+  };
+  return activations.length && h("div.largest.plain", {}, h("h4", {}, "Largest activations at the peak"), h("ul", {}, activations.map(entry)));
 }
 
 function advice(savings, { peak_bytes: peak, parts }) {

@@ -2,7 +2,7 @@
 
 import { tally } from "./audit.js";
 import { h } from "./dom.js";
-import { duration, moment, number, plural, sentence, size } from "./format.js";
+import { duration, moment, number, plural, sentence, size, sum } from "./format.js";
 import { withCode } from "./source.js";
 
 export function overview(report, step, run) {
@@ -28,12 +28,14 @@ function callout(classes, title, body) {
   return h(`div.callout.panel.${classes}`, {}, h("h4", {}, title), body);
 }
 
-function totals({ whole_step: step, peak_allocated_bytes: peak, memory, audit }) {
+function totals({ whole_step: step, step_time: time, peak_allocated_bytes: peak, memory, audit }) {
   const { safe, checked, unchecked } = tally(audit);
   return [
     memory && total(memory.ran_out ? "Ran out at" : "Peak memory", size(memory.peak_bytes)),
-    step && total("Forward", duration(step.forward_ms)),
-    step && total("Backward", step.backward_ms ? duration(step.backward_ms) : "–"),
+    memory?.growth && total("Grows each step", size(memory.growth.bytes_per_step)),
+    time && total("A step", duration(sum(time, ({ ms }) => ms))),
+    step && !time && total("Forward", duration(step.forward_ms)),
+    step && !time && total("Backward", step.backward_ms ? duration(step.backward_ms) : "–"),
     step && total("Kept for backward", size(step.saved_bytes)),
     peak != null && !memory && total("Allocator peak", size(peak)),
     checked && total("Safe in-place sites", `${number(safe)} of ${number(checked)}`),

@@ -11,8 +11,9 @@ import { overview } from "./overview.js";
 import { patches } from "./patches.js";
 import { Picker } from "./picker.js";
 import { solutions } from "./solutions.js";
+import { stepTime } from "./step_time.js";
 
-const SECTIONS = ["empty", "overview", "comparison", "findings", "solutions", "patches", "memory", "no-layers", "audit"];
+const SECTIONS = ["empty", "overview", "comparison", "findings", "solutions", "patches", "time", "memory", "no-layers", "audit"];
 const SETUP = `from lightning_inplace import InplaceGuard
 
 trainer = Trainer(callbacks=[InplaceGuard()])`;
@@ -69,13 +70,14 @@ export class Page {
     const isSolved = report?.attempts.length > 0;
     update("solutions", [report?.solutions, report?.attempts], () => solutions(report));
     update("patches", [report?.patches, report?.diff, report?.apply, report?.findings], () => !isSolved && patches(report));
+    update("time", report?.step_time, () => stepTime(report.step_time));
     update("memory", [report?.memory, report?.savings], () => memory(report.memory, report.savings));
     update("no-layers", [report?.layers.length, isSolved], () => !report.layers.length && !isSolved && noLayers());
     const audited = report ? [report.audit, report.tracked_batches > 0, report.unchecked.length > 0] : [];
     update("audit", audited, () => audit(...audited));
     this.#layers.show(report?.layers ?? []);
     this.#update(this.#sections.comparison, [compared, runs], () => compared && comparison(compared, runs));
-    this.#layerChanges.show(compared?.layers ?? []);
+    this.#layerChanges.show(compared?.layers ?? [], compared?.like_inputs);
   }
 
   // Redrawing only what changed keeps open cards, selections and the focus through a refresh.

@@ -35,7 +35,7 @@ export function timeline(memory) {
 
   // The label slides along its own width, so that it stays inside the chart at either end.
   const x = left(peakIndex);
-  const flag = [ranOut ? "out of memory" : "peak", " · ", h("code", {}, memory.module || memory.phase)];
+  const flag = [ranOut ? "out of memory" : "peak", memory.phase === "validation" && " in validation", " · ", h("code", {}, memory.module || memory.phase)];
   const plot = h(
     "div.plot",
     {

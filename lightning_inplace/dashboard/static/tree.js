@@ -29,7 +29,7 @@ export function buildTree(layers) {
 // The root's own work gets a row, because the loss is often the heaviest thing that is no module.
 function outsideSubmodules(root) {
   const layer = { name: ".", module_class: "outside any submodule, such as the loss", marks: [] };
-  for (const key of ["forward_ms", "backward_ms", "saved_bytes"]) {
+  for (const key of ["forward_ms", "backward_ms", "saved_bytes", "worst_saved_bytes", "parameter_bytes"]) {
     layer[key] = layer[`own_${key}`] = root.layer[`own_${key}`];
   }
   return { layer, label: "", parent: root, order: root.descendants + 1, children: [], descendants: 0 };

@@ -1,11 +1,12 @@
 """What `lightning-inplace compare` prints. Its length does not grow with the model."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from lightning_inplace.output.comparison import Change, Comparison, Fate, LayerChange, Total
 from lightning_inplace.output.findings import Finding
 from lightning_inplace.output.tables import ROOT_LABEL, left_out
-from lightning_inplace.text import location, printable, site_heading, size
+from lightning_inplace.text import fold_names, location, printable, site_heading, size
 
 _MOST_FINDINGS = 12
 _MOST_LAYERS = 12
@@ -19,6 +20,7 @@ def comparison_text(comparison: Comparison) -> str:
         "Warnings": [printable(warning) for warning in comparison.warnings],
         "Faults": findings or ["none found in either run"],
         "Whole step": _total_lines(comparison.totals),
+        "Layers of another class": _class_lines(comparison.layers),
         "Layers (per batch, children included; the largest change first)": _layer_lines(comparison.layers),
     }
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)
@@ -39,6 +41,15 @@ def _total_lines(totals: list[Total]) -> list[str]:
         for total in totals
     ]
     return _align([["", "before", "after", "change"], *rows]) if rows else []
+
+
+def _class_lines(layers: list[LayerChange]) -> list[str]:
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    for layer in layers:
+        if layer.class_before:
+            names[f"{layer.class_before} -> {layer.module_class}"].append(layer.name or ROOT_LABEL)
+    lines = [printable(f"{fold_names(each)}: {change}") for change, each in names.items()]
+    return lines[:_MOST_LAYERS] + left_out(lines, _MOST_LAYERS, "more change")
 
 
 def _layer_lines(layers: list[LayerChange]) -> list[str]:

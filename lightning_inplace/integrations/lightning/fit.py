@@ -19,6 +19,7 @@ from lightning_inplace.integrations.lightning.retry import AnotherRankFailed, Re
 from lightning_inplace.integrations.lightning.vote import Vote
 from lightning_inplace.options import Options
 from lightning_inplace.output.notices import say
+from lightning_inplace.profiling.step_time import Part
 from lightning_inplace.repair.retry.snapshot import Snapshot
 from lightning_inplace.report import Report
 from lightning_inplace.run.front_end import FrontEnd
@@ -56,6 +57,7 @@ class GuardedFit:
             ignore_option=ignore_option,
         )
         self.run = Run(options, self.model, front_end)
+        self._timer = self.run.recorders.profiler.timer
         self._bookmarks = keeping.Bookmarks(trainer)
         self._can_retry = not strategies.why_no_retry(trainer)
         self._step: Step | None = None
@@ -82,6 +84,8 @@ class GuardedFit:
     def batch_started(self, batch_index: int) -> None:
         self._batch_index = batch_index
         self._is_in_batch = True
+        self._timer.close(self)  # a batch that was skipped has no end
+        self._timer.open(self, Part.OTHER)
         self.run.publish_start()
         self.run.begin_batch(f"epoch {self._trainer.current_epoch}, batch {batch_index}")
         if self._unwrap is None:
@@ -94,7 +98,14 @@ class GuardedFit:
     def batch_ended(self) -> None:
         self._is_in_batch = False
         self.run.pause()
+        self._timer.close(self)
         self.run.end_batch(self._completes_step(), step_label=self._trainer.global_step)
+
+    def validation_started(self) -> None:
+        self._timer.open(Part.VALIDATION, Part.VALIDATION)
+
+    def validation_ended(self) -> None:
+        self._timer.close(Part.VALIDATION)
 
     def close(self, error: BaseException | None, notes: tuple[str, ...] = ()) -> None:
         if not self._is_closed:
@@ -116,7 +127,7 @@ class GuardedFit:
         step = Step(function, kwargs.get("batch"), self._batch_index)
         if self._can_retry and "batch" in kwargs and (is_tracking or run.options.fix or not run.options.watch):
             try:
-                with without_function_modes():
+                with run.own_work(), without_function_modes():
                     if is_tracking and run.options.fix:
                         self._keep_for_repair(step)
                     else:
