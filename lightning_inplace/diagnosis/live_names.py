@@ -53,6 +53,19 @@ def all_optimizers() -> list[Optimizer]:
     return [optimizer for optimizer in _instances_of(Optimizer) if "param_groups" in vars(optimizer)]
 
 
+def users_objects() -> list[dict[str, Any]]:
+    """For what no running function names: the globals of the user's files, and the objects of the user's classes."""
+    heap = gc.get_objects()
+    functions = (each for each in heap if type(each) is FunctionType and each.__code__.co_filename[:1] != "<")
+    namespaces = {each.__code__.co_filename: each.__globals__ for each in functions}
+    files = [each for file, each in namespaces.items() if is_users(file)]
+    modules = {each.get("__name__") for each in files}
+    kinds = {id(type(each)): type(each) for each in heap}
+    own = {key for key, kind in kinds.items() if str(vars(kind).get("__module__")) in modules}
+    objects = islice((each for each in heap if id(type(each)) in own), _MOST_OBJECTS)
+    return [*files, *({type(each).__name__: each} for each in objects)]
+
+
 def _instances_of(kind: type) -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 

@@ -39,7 +39,7 @@ def verdict(report: Report, steps: int, report_path: str | None) -> str:
     if report.unchecked and report.tracked_batches:
         text += ", but not everything was checked"
     text += f"; see {short_path(report_path)}" if report_path else ""
-    return "\n  ".join([text, *growth_lines(report.memory and report.memory.growth)])
+    return "\n  ".join([text, *growth_lines(report.memory.growth if report.memory else None)])
 
 
 def repair_notice(conflicts: list[Conflict], patches: list[Patch], report_path: str | None, remedy: list[str]) -> str:

@@ -25,7 +25,7 @@ from lightning_inplace._torch.tensors import (
     tensors_in,
     viewed_bytes,
 )
-from lightning_inplace.profiling.holdings import Holdings
+from lightning_inplace.profiling.holdings import Holdings, Sizes
 from lightning_inplace.profiling.in_place import in_place_run
 from lightning_inplace.profiling.optimizer_cost import temporary_bytes
 from lightning_inplace.profiling.side_effects import SideEffects
@@ -77,6 +77,7 @@ class Footprint(Observer):
         self._known_optimizers = set(map(id, self._holdings.optimizers()))
         self._latest_error = 0
         self._has_begun = False  # all that comes before may be the making of a data set or a model
+        self._model_bytes = 0  # the weights and buffers from before the batch
         self._has_called_module = False
         self._has_trained = False  # a backward pass has begun
         self._trial_nodes: set[int] = set()  # the first of each convolution that cuDNN may try algorithms for
@@ -136,6 +137,7 @@ class Footprint(Observer):
             return
         if operation.op is BACKWARD:
             self._has_trained = True
+            self._weigh_models()
             self._count_holdings()
             weights = self._holdings.weights()
             self._awaiting_gradient = [weight for weight in weights if weight.is_leaf and weight.grad is None]
@@ -234,17 +236,16 @@ class Footprint(Observer):
     def close(self) -> Timeline:
         self.close_window()
         self._bury()
-        weights, buffers = self._holdings.sizes(self._holdings.weights()), self._holdings.buffers()
-        timeline, held = self.timeline, weights.keys() | buffers.keys() | self._holdings.gradients().keys()
-        held |= self._holdings.state_of(self._holdings.optimizers()).keys()
-        older = [entry for storage, entry in self._older.items() if id(storage()) not in held]
-        timeline.parameter_bytes = sum(weights.values())
+        timeline = self.timeline
+        held = self._weigh_models() | self._holdings.gradients() | self._holdings.state_of(self._holdings.optimizers())
+        older = [
+            entry for each, entry in self._older.items() if id(each()) not in held and each.owner is not Owner.BUFFER
+        ]
         if (total := self._allocator.allocated()) is not None:
             known = self._activations + self._gradients + self._state
             timeline.unknown_at_end = total - own_bytes(self._holdings.device) - known
         else:
-            made_here = {id(block()) for block in self._living()}  # a model that the batch has built counts already
-            timeline.constant_bytes = sum(size for key, size in (weights | buffers).items() if key not in made_here)
+            timeline.constant_bytes = self._model_bytes
             timeline.constant_bytes += sum(min(size, sum(nbytes for *_, nbytes in parts)) for size, parts in older)
         self._survivors = [block for block in self._living() if id(block()) not in held]
         return timeline
@@ -252,6 +253,16 @@ class Footprint(Observer):
     def survivors(self) -> list[Block]:
         """Call it after `close`."""
         return [block for block in self._survivors if block() is not None]
+
+    def _weigh_models(self) -> Sizes:
+        """Returns the weights and buffers. A model that is local to a function may be gone when the batch ends."""
+        weights = self._holdings.sizes(self._holdings.weights())
+        sizes = weights | self._holdings.buffers()
+        if sum(weights.values()) >= self.timeline.parameter_bytes:
+            self.timeline.parameter_bytes = sum(weights.values())
+            made_here = {id(block()) for block in self._living()}  # a model that the batch has built counts already
+            self._model_bytes = sum(size for key, size in sizes.items() if key not in made_here)
+        return sizes
 
     def _living(self) -> list[Block]:
         return [block for block in self._unburied.values() if block() is not None]
@@ -284,7 +295,7 @@ class Footprint(Observer):
                 self._add_block(storage, nbytes, is_activation=bool(storage.saves)).born = -1
 
     def _highest_in(self, stretch: Stretch, before: int, may_try_algorithms: bool) -> int:
-        """`cudnn.benchmark` tries each new convolution once, in all the memory that is free. Training needs none of it."""
+        """`cudnn.benchmark` tries each new convolution once, in all the memory that is free. That is no peak."""
         is_trial = may_try_algorithms and torch.backends.cudnn.benchmark and self._holdings.device.type == "cuda"
         return max(before, self._start + stretch.last) if is_trial else self._start + stretch.highest
 

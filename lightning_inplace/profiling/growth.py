@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from traceback import walk_stack
 from types import FrameType
+from typing import Any
 
 from torch import Tensor
 
 from lightning_inplace._torch.tensors import has_history, storage_bytes
-from lightning_inplace.diagnosis.live_names import Holder
+from lightning_inplace.diagnosis.live_names import Holder, users_objects
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.origins import is_users
 from lightning_inplace.profiling.keepers import keepers_in
@@ -83,17 +84,20 @@ class GrowthWatch:
         return (samples[rises[-1]].nbytes[key] - samples[rises[0]].nbytes[key]) // (rises[-1] - rises[0])
 
     def _explain(self, maker: Place | None, growing: set[object]) -> Growth:
-        site = maker and Sites(self._names).of(maker)
+        site = Sites(self._names).of(maker) if maker else None
         frames = [frame for frame, _ in walk_stack(sys._getframe().f_back)]
-        holder, keeps_graphs = self._holder_of(growing, frames)
-        if holder is None:
+        found = self._holder_of(growing, frames, []) or self._holder_of(growing, frames, users_objects())
+        if found is None:
             return Growth(0, site, advice="What keeps it was not found. Store `.item()` or `.detach()` of a result.")
+        holder, keeps_graphs = found
         files = [frame.file for frame in reversed(site.stack)] if site else []
         store = _store_into(holder, [*files, *(frame.f_code.co_filename for frame in frames)])
         name = store.name if store else holder.spelling
-        return Growth(0, site or (store and store.site), name, _advice(name, store, keeps_graphs))
+        return Growth(0, site or (store.site if store else None), name, _advice(name, store, keeps_graphs))
 
-    def _holder_of(self, growing: set[object], frames: list[FrameType]) -> tuple[Holder | None, bool]:
+    def _holder_of(
+        self, growing: set[object], frames: list[FrameType], more: list[dict[str, Any]]
+    ) -> tuple[Holder, bool] | None:
         """The name that keeps most of it, and whether through graphs. The latest step's tensors prove nothing."""
         ledger = self._ledger
         before = self._samples[-2].serial
@@ -106,11 +110,11 @@ class GrowthWatch:
 
         sizes = [
             (sum(map(storage_bytes, filter(is_kept, (keeper.own | keeper.in_graphs).values()))), keeper)
-            for keeper in keepers_in(frames, ledger, self._names)
+            for keeper in keepers_in(frames, ledger, self._names, more)
             if keeper.holder is not None
         ]
         nbytes, keeper = max(sizes, key=lambda entry: entry[0], default=(0, None))
-        return (keeper.holder, any(map(has_history, keeper.tensors))) if keeper and nbytes else (None, False)
+        return (keeper.holder, any(map(has_history, keeper.tensors))) if keeper and keeper.holder and nbytes else None
 
 
 @dataclass

@@ -34,9 +34,15 @@ class Keeper:
     in_graphs: dict[int, Tensor] = field(default_factory=dict)  # the activations behind its tensors
 
 
-def keepers_in(frames: list[FrameType], ledger: Ledger, names: Names) -> list[Keeper]:
-    """`frames` are innermost first. Memory that several names reach counts once, for the one with most tensors."""
-    keepers = [Keeper(holder, _tensors_of(holder.value)) for holder in _holders(frames, names)]
+def keepers_in(
+    frames: list[FrameType], ledger: Ledger, names: Names, more: Iterable[dict[str, Any]] = ()
+) -> list[Keeper]:
+    """Memory that several names reach counts once, for the one with most tensors.
+
+    `frames` are innermost first, and `more` has further variables to search.
+    """
+    roots = {name or "self": root for name, root in names.roots().items()}
+    keepers = [Keeper(holder, _tensors_of(holder.value)) for holder in _holders(frames, [roots, *more])]
     keepers.sort(key=lambda keeper: -len(keeper.tensors))
     others = (frame for frame in frames if not (is_users(frame.f_code.co_filename) or is_ours(frame.f_code)))
     keepers.append(Keeper(None, _tensors_of([list(variables_of(frame).values()) for frame in others])))
@@ -65,14 +71,14 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
-def _holders(frames: list[FrameType], names: Names) -> Iterator[Holder]:
+def _holders(frames: list[FrameType], more: list[dict[str, Any]]) -> Iterator[Holder]:
     for frame in frames:
         if is_users(frame.f_code.co_filename):
             statement = statement_at((frame.f_code, frame.f_lasti)) or _NO_SOURCE
             variables = frame.f_globals | variables_of(frame)
-            # A notebook's `_` and `Out` are nobody's names for anything.
-            yield from holders_among({name: each for name, each in variables.items() if name[:1] != "_"}, statement)
-    yield from holders_among({name or "self": root for name, root in names.roots().items()}, _NO_SOURCE)
+            yield from holders_among(variables, statement)
+    for variables in more:
+        yield from holders_among(variables, _NO_SOURCE)
 
 
 def _tensors_of(value: object) -> list[Tensor]:

@@ -8,7 +8,7 @@ from lightning_inplace.profiling.holdings import Holdings
 
 # How many copies of a group's weights are alive at once, where the whole group is handled together.
 _COPIES = {
-    "Adam": 1, "AdamW": 1, "Adamax": 1, "NAdam": 1, "RMSprop": 1, "Adadelta": 2, "Adagrad": 2, "RAdam": 2, "SGD": 0,
+    "Adam": 1, "AdamW": 1, "Adamax": 1, "NAdam": 1, "RAdam": 1, "RMSprop": 1, "Adadelta": 2, "Adagrad": 2, "SGD": 0,
 }  # fmt: skip
 
 
