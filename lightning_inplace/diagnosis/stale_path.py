@@ -20,7 +20,8 @@ from lightning_inplace.tracking.records import Write
 
 _MOST_EDGES = 2000
 _MOST_USES = 8
-_NAME_OF_AN_OLD_VALUE = re.compile(r"(?<![a-z])(old|prev|previous|last|target|ref|anchor|before)s?(?![a-z])")
+_WORDS_FOR_CONSTANTS = "old|prev|previous|last|before|target|ref|anchor|adv|advantage|baseline|reward|return"
+_NAME_OF_AN_OLD_VALUE = re.compile(f"(?<![a-z])({_WORDS_FOR_CONSTANTS})s?(?![a-z])")
 SEVERAL_VALUES = (ast.List, ast.Tuple, ast.ListComp, ast.GeneratorExp)
 
 
@@ -199,7 +200,7 @@ class StalePath:
         lines = self.lines_of(graph.places_of(self.tainted & self.old))
         names = [ast.unparse(target) for line in lines for target in line.targets()]
         if name := next(filter(_NAME_OF_AN_OLD_VALUE.search, names), None):
-            return f"the name `{name}` suggests that the old value is meant"
+            return f"the name `{name}` suggests that it is meant as a constant"
         later = self.run_between(self.spoiled_at, staleness.failed.serial)
         later_text = "\n".join(ast.unparse(each.around[0]) for each in later if each not in lines)
         later_text += "\n".join(ast.unparse(each.node) for each in later if each not in lines and each.targets())

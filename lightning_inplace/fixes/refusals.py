@@ -30,6 +30,8 @@ def ways_through(program: Program, fault: Fault, sightings: list[Sighting], has_
         only_sets_weights = is_weight and not (is_in_forward or has_other_use)
         is_step = _is_update(statement) and (".grad" in ast.unparse(statement) or not cuts_gradient)
         is_sure = is_step or is_in_initialiser(write.place) or (only_sets_weights and not cuts_gradient)
+        if sightings and cuts_gradient and has_other_use and not is_sure:
+            return []  # whatever made the operand would stop learning
         return [_without_grad(program, statement, target_of(node, write.place.op), is_sure)]
     if write.by_out and isinstance(node, ast.Call):
         return _by_copy(program, node)

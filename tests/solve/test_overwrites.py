@@ -8,6 +8,7 @@ import pytest
 import torch
 from following import corrected, outcome, written
 from solving import assert_trains_like, solve, source_after
+from support import needs_indexing
 
 PROGRAM = """
 {top}
@@ -150,6 +151,7 @@ def case(name, old, new, *marks, **parts):
             "in h:",
             "in (h[i] for i in range(len(h))):",
             slow,
+            needs_indexing,
             forward="h = self.first(x)\nfor row in h:\n    row *= 2\nreturn self.last(h)",
         ),
         case(
