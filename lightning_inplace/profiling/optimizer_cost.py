@@ -25,5 +25,5 @@ def _bytes_for(name: str, group: dict[str, Any], holdings: Holdings) -> int:
         return 0
     is_decoupled = name == "AdamW" or group.get("decoupled_weight_decay")
     copies_gradient = group.get("maximize") or (group.get("weight_decay") and not is_decoupled)
-    copies = _COPIES[name] + bool(copies_gradient)
+    copies = max(_COPIES[name], 1 if copies_gradient else 0)
     return copies * sum(sizes) if group.get("foreach") is not False else (copies + bool(_COPIES[name])) * max(sizes)
