@@ -285,6 +285,8 @@ def _by_name(layers: list[Layer], others: list[Layer]) -> dict[str, Layer]:
 
 def _change(before: object, after: object, figure: str, is_fair: bool) -> Change:
     old, new = getattr(before, figure, None), getattr(after, figure, None)
-    if figure.endswith("_ms"):  # a pass that never ran is stored as taking no time
+    if figure.endswith("_ms") and isinstance(
+        before or after, Layer
+    ):  # a pass that never ran is stored as taking no time
         old, new = old or None, new or None
     return Change(old, new, new - old if is_fair and old is not None and new is not None else None)

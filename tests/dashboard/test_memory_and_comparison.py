@@ -11,13 +11,26 @@ from torch import nn
 
 from lightning_inplace import track
 from lightning_inplace.output.events import EventLog
-from lightning_inplace.report import Conflict, Frame, Layer, Memory, MemoryParts, Report, Saving, Site
+from lightning_inplace.report import (
+    Activations,
+    Conflict,
+    Frame,
+    Growth,
+    Layer,
+    Memory,
+    MemoryParts,
+    Report,
+    Saving,
+    Site,
+    StepTime,
+)
 from lightning_inplace.text import size
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "<script>alert(1)</script><img src=x onerror=alert(2)><b>bold</b>"
 MIB = 2**20
+LONG_NAME = "BertForSequenceClassification.bert.encoder.layer.11.attention.output"
 
 
 def measured(activations=60, forward_ms=9.0, **fields):
@@ -32,6 +45,17 @@ def measured(activations=60, forward_ms=9.0, **fields):
     block = Layer("blocks.0", 1, forward_ms, 2.0, saved_bytes=kept, own_saved_bytes=kept, worst_saved_bytes=3 * kept)
     layers = [Layer("stem", 1, 1.0, 1.0, saved_bytes=MIB, worst_saved_bytes=MIB), block]
     return Report(**{"tracked_batches": 5, "memory": memory, "layers": layers, "whole_step": block} | fields)
+
+
+def detailed(rows=32, module_class=MARKUP):
+    memory = replace(
+        measured(rows).memory, phase="validation", largest_activations=[Activations([MARKUP], MARKUP, MIB)]
+    )
+    memory.growth = Growth(2 * MIB, Site("train.py", 9), MARKUP, MARKUP)
+    parent = Layer(LONG_NAME, 1, 9.0, 9.0, 0, 9, 9, "Block", 1.0, 1.0, 1, None, 9, 2, own_parameter_bytes=3, batches=5)
+    child = Layer(f"{LONG_NAME}.act", 1, 8.0, 8.0, own_forward_ms=8.0, module_class=module_class, batches=1)
+    time = StepTime(50, 10, 20, 15, 5)
+    return measured(memory=memory, layers=[parent, child], whole_step=parent, step_time=time, input_shape=[rows, 8])
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +83,8 @@ def url(logdir, tensorboard):
         "small": measured(20, forward_ms=18.0),
         "cold": measured(forward_ms=250.0, tracked_batches=1),
         "ran-out": measured(status="failed", memory=replace(measured().memory, ran_out=True, timeline=[])),
+        "detailed": detailed(),
+        "halved": detailed(rows=16, module_class="ReLU"),
         "unmeasured": Report(tracked_batches=3, layers=[Layer("stem", saved_bytes=MIB)]),
     }
     for name, report in reports.items():
@@ -151,3 +177,33 @@ def test_a_cold_time_is_not_shown_as_a_gain(open_tab, url):
     tab.get_by_label("Compare with").select_option("cold")
     expect(tab.locator(".callout")).to_contain_text("The times before come from one cold batch")
     expect(tab.locator('.changes [data-name="blocks.0"] td').nth(3)).to_have_text("250 ms → 9.00 ms")
+
+
+def test_time_growth_largest_activations_and_validation(open_tab, url):
+    tab = open_tab(url, "detailed")
+    expect(tab.locator(".step-time .data_ms dd")).to_have_text("50.00 ms 50%")
+    expect(tab.locator(".growth h4")).to_have_text(f"Memory grows by 2.0 MiB a step, held by {MARKUP}")
+    expect(tab.locator(".growth .place")).to_have_text("train.py:9")
+    expect(tab.locator(".largest li")).to_have_text(f"{MARKUP} 1.0 MiB")
+    expect(tab.locator(".peak-flag")).to_contain_text("peak in validation")
+    expect(tab.locator("main :is(script, img, b)")).to_have_count(0)
+
+
+def test_the_flat_list_has_own_figures_and_the_ends_of_names(open_tab, url):
+    tab = open_tab(url, "detailed")
+    tab.get_by_label("Flat list").check()
+    tab.get_by_role("button", name="Total time").click()
+    rows = tab.locator(".layers tbody tr")
+    expect(rows.first.locator(".badge")).to_have_text("1 of 5 batches")
+    expect(rows.last.locator("td")).to_contain_text(["Block", "2.00 ms", "1 B", "2 B", "3 B"])
+    text, room = (rows.last.locator(each).bounding_box() for each in ("bdi", "code"))
+    assert text["x"] < room["x"]
+    assert text["x"] + text["width"] == pytest.approx(room["x"] + room["width"], abs=1)
+
+
+def test_a_smaller_batch_is_no_saving_and_a_new_class_is_marked(open_tab, url):
+    tab = open_tab(url, "halved")
+    tab.get_by_label("Compare with").select_option("detailed")
+    expect(tab.locator(".callout")).to_contain_text("The batch size went from 32 to 16.")
+    expect(tab.locator(".changes .badge")).to_have_text(f"was {MARKUP}")
+    expect(tab.locator(".difference.good, main :is(script, img, b)")).to_have_count(0)

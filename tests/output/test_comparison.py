@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from lightning_inplace.integrations.command.comparison_text import comparison_text
 from lightning_inplace.output.comparison import compare
-from lightning_inplace.report import Conflict, Frame, Layer, Memory, Report, Site
+from lightning_inplace.report import Conflict, Frame, Layer, Memory, Report, Site, StepTime
 
 
 def fault(line=5, source="x *= 2", file="/here/model.py", repaired=False):
@@ -67,3 +68,22 @@ def test_the_layer_whose_own_memory_changed_most_comes_first():
         ("new", "after"),
         ("", ""),
     ]
+
+
+def test_another_batch_size_or_class_is_pointed_out():
+    def measured(shape, activation):
+        layers = [Layer("fc", module_class="Linear", own_saved_bytes=shape[0]), Layer("act", module_class=activation)]
+        return run(input_shape=shape, layers=layers, memory=Memory())
+
+    comparison = compare(measured([32, 8], "GELU"), measured([16, 8], "ReLU"))
+    assert not comparison.like_inputs
+    assert "The batch size went from 32 to 16." in comparison_text(comparison)
+    assert "act: GELU -> ReLU" in comparison_text(comparison)
+    assert [each.class_before for each in comparison.layers] == ["GELU", ""]
+    assert compare(measured([32, 8], "GELU"), measured([], "GELU")).like_inputs  # an old report has no shape
+
+
+def test_a_steps_time_is_compared_part_by_part():
+    totals = compare(run(step_time=StepTime(9, 1, 2, 3, 4)), run(step_time=StepTime(0, 2, 2, 3, 4))).totals
+    differences = {each.title: each.change.difference for each in totals}
+    assert differences == {"a step's time": -8, "data": -9, "forward": 1, "backward": 0, "optimizer": 0, "other": 0}

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from support import Net, fit
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.util.tensor_util import make_ndarray
 
-from lightning_inplace import InplaceGuard, InplaceWarning
+from lightning_inplace import InplaceGuard, InplaceWarning, track
 from lightning_inplace.output.events import EventLog
 from lightning_inplace.output.folders import claim_folder
 from lightning_inplace.output.publisher import Publisher
@@ -170,7 +171,29 @@ def test_the_peak_is_charted_for_the_steps_that_measured_it(tmp_path):
     assert series(events, "inplace/saved_bytes/fc") == [(1, 8), (2, 8)]
 
 
-def test_a_large_model_charts_only_the_heaviest_layers_of_the_first_batch(tmp_path):
+def test_the_charted_layers_are_picked_once_the_run_is_warm(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_inplace.output.publisher._CHART_SECONDS", 0)
+    publisher = Publisher(claim_folder(str(tmp_path), beside=""))
+    for step, sign in enumerate([-1, -1, 1], 1):
+        layers = [Layer(f"Net.{i}", own_forward_ms=100 + sign * i) for i in range(50)]
+        publisher.chart([Layer(""), Layer("Net", module_class="Net"), *layers], step)
+    publisher.publish(Report(), b"", 3)
+    charted = {tag.rpartition("/")[2] for tag in read(tmp_path).PluginTagToContent("scalars")}
+    assert charted == {"(root)", "Net", *(f"Net.{i}" for i in range(36, 50))}
+
+
+def test_a_runs_charts_count_steps_from_one(tmp_path):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    with track(dirpath=tmp_path):
+        for _ in range(2):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    for tag in ("step_time/data_ms", "step_time/total_ms", "forward_ms/(root)", "forward_ms/Linear"):
+        assert [step for step, _ in series(read(tmp_path), f"inplace/{tag}")] == [1, 2]
+
+
+def test_a_large_model_charts_only_its_heaviest_layers(tmp_path):
     log = EventLog(str(tmp_path))
     log.write_layers([], 0)
     for step, weight in enumerate([lambda i: i, lambda i: 1000 - i]):
