@@ -29,8 +29,8 @@ elif arguments.only == "memory":
     mallopt(MMAP_THRESHOLD, 16384)  # each freed tensor is handed back at once, so the process's size follows them
     scaling.long_run_table()  # first, or memory handed back from the others would hide growth
     scaling.watch_table()
-    overhead.memory_table()
     scaling.repair_table()
+    overhead.memory_table()
     scaling.growth_table()
 elif arguments.only == "alternatives":
     alternatives.comparison_table()
