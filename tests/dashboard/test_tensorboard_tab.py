@@ -156,7 +156,7 @@ def test_a_clean_run_shows_its_modules_and_its_audit(open_tab, url):
     tab = open_tab(url, "clean")
     expect(tab.locator("h1")).to_have_text("No conflicts found")
     expect(tab.locator(".finding")).to_have_count(0)
-    expect(row(tab, "blocks.0.act").locator("td").nth(4)).to_have_text("512 B")
+    expect(row(tab, "blocks.0.act").locator("td").nth(5)).to_have_text("512 B")
     expect(row(tab, "blocks.0")).to_have_attribute("aria-level", "2")
     expect(rows(tab).last).to_contain_text("such as the loss")
     expect(tab.locator(".audit tbody td")).to_contain_text(["safe", "blocks.{0,1}.act"])

@@ -72,7 +72,7 @@ def test_the_layer_whose_own_memory_changed_most_comes_first():
 
 def test_another_batch_size_or_class_is_pointed_out():
     def measured(shape, activation):
-        layers = [Layer("fc", module_class="Linear", own_saved_bytes=shape[0]), Layer("act", module_class=activation)]
+        layers = [Layer("fc", module_class="Linear", own_saved_bytes=sum(shape)), Layer("act", module_class=activation)]
         return run(input_shape=shape, layers=layers, memory=Memory())
 
     comparison = compare(measured([32, 8], "GELU"), measured([16, 8], "ReLU"))
