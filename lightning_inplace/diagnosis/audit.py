@@ -45,10 +45,10 @@ def audit_of(
         entries.setdefault(key, entry).spared_bytes += use.spared_bytes
         keys[key].append(use.write.place.key)
     on_lines: defaultdict[object, list[object]] = defaultdict(list)
-    for key, entry in entries.items():
-        on_lines[entry.line] += keys[key]
-    for key, entry in entries.items():
-        entry.peak_bytes_saved, entry.ms_saved = gains_of(keys[key])
+    for each, entry in entries.items():
+        on_lines[entry.line] += keys[each]
+    for each, entry in entries.items():
+        entry.peak_bytes_saved, entry.ms_saved = gains_of(keys[each])
         entry.line_peak_bytes_saved = gains_of(on_lines[entry.line])[0]
     return list(entries.values())
 

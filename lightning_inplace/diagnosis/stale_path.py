@@ -132,7 +132,7 @@ class StalePath:
         """What the statements there read, and this batch has not assigned. A variable goes with its function."""
         running = self.statements.of(place)
         earlier = [each for each in self.run_between(self.ledger.batch_start, place.serial) if each not in running]
-        assigned = {
+        assigned: set[tuple[str, ast.AST | None]] = {
             (key_of(target), each.body)
             for each in earlier
             if isinstance(each.node, ast.Assign)

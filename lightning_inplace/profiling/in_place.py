@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from statistics import median
 from time import perf_counter
 
 import torch
 from torch import Tensor
 
+from lightning_inplace._torch.devices import is_capturing
 from lightning_inplace._torch.state import without_any_modes
 from lightning_inplace._torch.tensors import base_of, is_dense, storage_bytes, viewed_bytes
 from lightning_inplace.profiling.timeline import InPlaceRun, Timeline
@@ -57,7 +58,7 @@ class InPlaceGains:
         return self._known[sites]
 
     def ms_saved(self, runs: list[InPlaceRun]) -> float | None:
-        if self._timeline.ran_out:  # the probe would need memory
+        if self._timeline.ran_out or is_capturing():  # the probe would need memory, or become part of a CUDA graph
             return None
         return sum(map(_ms_saved, runs))
 
@@ -82,20 +83,21 @@ def _probe(device: torch.device, nbytes: int) -> tuple[float, float]:
     """It takes two tensors, each no larger than an activation that the batch has held together with its gradient."""
 
     def timed(operation: Callable[[Tensor], Tensor]) -> float:
-        times = []
-        for _ in range(_PROBES):
-            _wait_for(device)
-            began = perf_counter()
-            operation(values)
-            _wait_for(device)
-            times.append(1000 * (perf_counter() - began))
-        return median(times)
+        return median(_ms_of(partial(operation, values), device) for _ in range(_PROBES))
 
     with without_any_modes():
         values = torch.ones(nbytes // 4, dtype=torch.float32, device=device)
         return timed(Tensor.neg), timed(Tensor.neg_)
 
 
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def _ms_of(work: Callable[[], object], device: torch.device) -> float:
+    if device.type != "cuda":
+        began = perf_counter()
+        work()
+        return 1000 * (perf_counter() - began)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record(torch.cuda.current_stream(device))
+    work()
+    end.record(torch.cuda.current_stream(device))
+    end.synchronize()
+    return float(start.elapsed_time(end))
