@@ -255,5 +255,5 @@ def test_an_object_store_gets_the_report_the_diff_and_the_events(bucket, caplog)
     assert b"-    hidden *= 2" in files_in(bucket)["fix.diff"]
     assert files_in(bucket)["fix.diff"] == Path("local/fix.diff").read_bytes()
     events = events_in(bucket, "downloaded")
-    assert [0, 1, 2, 3] in events.values()
+    assert [1, 2, 3, 4] in events.values()
     assert events == events_in("local", "copied")
