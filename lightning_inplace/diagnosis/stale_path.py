@@ -128,11 +128,11 @@ class StalePath:
         found = stores or found
         return [each for each in found if is_read(each)] or stores or [each for each in found if each.owner is not None]
 
-    def _inherited_at(self, place: Place) -> set[tuple[str, ast.AST | None]]:
+    def _inherited_at(self, place: Place) -> set[tuple[str, ast.FunctionDef | ast.Module | None]]:
         """What the statements there read, and this batch has not assigned. A variable goes with its function."""
         running = self.statements.of(place)
         earlier = [each for each in self.run_between(self.ledger.batch_start, place.serial) if each not in running]
-        assigned: set[tuple[str, ast.AST | None]] = {
+        assigned: set[tuple[str, ast.FunctionDef | ast.Module | None]] = {
             (key_of(target), each.body)
             for each in earlier
             if isinstance(each.node, ast.Assign)

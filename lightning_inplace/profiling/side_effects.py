@@ -103,11 +103,11 @@ def _state_of(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def _settings_of(module: Module | None) -> list[object]:
     """What its forward may depend on: its mode, attributes and weights, and the globals that its code names."""
-    if module is None:
+    if module is None or isinstance(module, torch.jit.ScriptModule):
         return []
     attributes = [value for name, value in vars(module).items() if name not in _STOCK_ATTRIBUTES]
     values = [module.training, *attributes, *own_parameters(module).values(), *own_buffers(module).values()]
-    forward = inspect.unwrap(type(module).forward)
+    forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
     if not type(module).__module__.startswith("torch.") and hasattr(forward, "__code__"):
         names = forward.__code__.co_names
         named = [scope.get(name) for scope in (forward.__globals__, vars(type(module))) for name in names]
