@@ -4,7 +4,6 @@ import inspect
 import re
 import traceback
 import warnings
-from functools import partial
 
 import torch
 from harness import Task, fit, print_table
@@ -57,7 +56,7 @@ def checkpointed(x, fixed):
 LOUD, SILENT = [residual, two_faults, offset_view], [lost_write, through_data, checkpointed]
 TOOLS = {
     "plain PyTorch": {},
-    "`detect_anomaly`": {"context": partial(anomalies, True)},
+    "`detect_anomaly`": {"context": anomalies},
     "`allow_mutation_on_saved_tensors`": {"context": mutation_allowed},
     "`torch.profiler`": {"context": profiled},
     "`InplaceGuard(fix=True)`": {"guard": True},

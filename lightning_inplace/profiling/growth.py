@@ -18,11 +18,12 @@ from lightning_inplace.origins import is_users
 from lightning_inplace.profiling.keepers import keepers_in
 from lightning_inplace.report import Growth, Site
 from lightning_inplace.source.statements import key_of, loads_in, targets_of
-from lightning_inplace.source.syntax import syntax_of
+from lightning_inplace.source.syntax import frame_at, syntax_of
 from lightning_inplace.text import location
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.naming import Names
 from lightning_inplace.tracking.places import Place
+from lightning_inplace.tracking.positions import span_of
 from lightning_inplace.tracking.records import Owner, Storage
 
 _LEAST_BYTES_PER_STEP = 16 << 10
@@ -168,7 +169,7 @@ def _as_store(file: str, node: ast.AST, key: str) -> _Store | None:
             return None
     while isinstance(target, ast.Subscript):
         target = target.value
-    return _Store(Site(file, node.lineno), ast.unparse(target), value)
+    return _Store(Site(file, node.lineno, stack=[frame_at(file, span_of(node))]), ast.unparse(target), value)
 
 
 def _advice(name: str, store: _Store | None, keeps_graphs: bool) -> str:
