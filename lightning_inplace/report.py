@@ -311,7 +311,8 @@ class AuditEntry:
     def line(self) -> tuple[object, ...]:
         """Equal for the sites with one verdict that one edit would change: at the flag, or else at the write."""
         where = self.site.built or self.site
-        return where.file, where.line, self.site.op, self.site.module_class, self.safe, self.checked, self.reason
+        reason = "" if self.safe and self.site.built else self.reason  # one flag serves every call of its module
+        return where.file, where.line, self.site.op, self.site.module_class, self.safe, self.checked, reason
 
 
 @dataclass

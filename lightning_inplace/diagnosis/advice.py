@@ -131,8 +131,8 @@ def _for_parameter(fault: Fault, write: Write, save: Save) -> str:
             "keeps every value. Or do the lookup first, so that both see the rescaled weights."
         )
     return (
-        f"a parameter changed between the forward pass and its backward. Change {name} after this backward "
-        "pass and its step, or run the forward pass after the change, so that it sees the new values.\n"
+        f"{name} changed between the forward pass and its backward. Only you can say whether this loss is meant for "
+        "the old values or for the new ones. `lightning-inplace solve` runs the likely edits.\n"
         ".data would hide the error and give a wrong gradient."
     )
 

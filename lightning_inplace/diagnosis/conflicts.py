@@ -66,8 +66,8 @@ def _add_cause(conflict: Conflict, cause: Cause, fault: Fault) -> None:
     conflict.carrier, conflict.story = cause.carrier, cause.story
     conflict.cure = cause.cure and cause.cure.value
     shown = {line.frame.line for line in cause.story}
-    # Where weights that are still to be trained were written by hand, it is the write that is out of place.
-    if conflict.kind != Kind.PARAMETER or cause.cure is not Cure.RECOMPUTE:
+    # Weights that were written by hand have advice of their own, unless the loss should not reach them at all.
+    if conflict.kind != Kind.PARAMETER or cause.cure is Cure.DETACH:
         conflict.advice = cause.advice
     elif conflict.save is not None and (saver := conflict.save.frames[0]).line not in shown:
         saved = StoryLine("saved", saver, "keeps the weights for backward")

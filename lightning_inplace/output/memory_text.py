@@ -9,6 +9,7 @@ _MOST_SAVINGS_IN_MESSAGE = 3
 _ROOM = WIDTH - 6  # advice is indented by that much at most
 _NOTHING_FOUND = "No checkpoint or in-place flag was found that safely lowers it by 2% or more."
 _NOT_MEASURED = "This batch was not measured on this device, so no saving was worked out."
+_DROP_GRAPHS = "Unless a backward pass needs them, compute those under `torch.no_grad()`, or store their `.detach()`."
 _END_GROWTH = "It rises with each step, so end that growth first."
 _OTHER_WAYS = {
     "activations": "A smaller batch, with gradient accumulation, or mixed precision would lower it.",
@@ -43,6 +44,9 @@ def saving_lines(memory: Memory, savings: list[Saving]) -> list[str]:
     withheld = list(map(printable, memory.withheld))
     if not savings:
         found = _NOT_MEASURED if memory.ran_out and not memory.timeline else _NOTHING_FOUND
+        keeper = next((each for each in memory.holders if each.name and 2 * each.graph_bytes > memory.peak_bytes), None)
+        if keeper is not None:
+            return [printable(f"Most of it is in the graphs that `{keeper.name}` keeps."), _DROP_GRAPHS]
         return [found, *withheld, _END_GROWTH if memory.growth else _OTHER_WAYS[next(iter(_parts(memory)))]]
     lines = []
     for saving in savings:

@@ -53,7 +53,7 @@ def fold_audit(audit: list[AuditEntry]) -> list[AuditGroup]:
         AuditGroup(
             first=group[0],
             count=len(group),
-            modules=fold_names(entry.site.module for entry in group),
+            modules=fold_names(dict.fromkeys(entry.site.module for entry in group)),
             spared_bytes=sum(entry.spared_bytes for entry in group),
             peak_bytes_saved=group[0].line_peak_bytes_saved,
             ms_saved=None if group[0].ms_saved is None else sum(entry.ms_saved or 0 for entry in group),

@@ -134,7 +134,7 @@ class Checkpoints:
         if len(paths) > _MOST_NAMES_LISTED and paths == [f"{before}{index}{after}" for index in range(len(paths))]:
             chosen = f"[model.get_submodule(f{before + '{i}' + after!r}) for i in range({len(paths)})]"
         cls = self._names.class_of(root)
-        return f"`for m in {chosen}: {_WRAP}`, where `model` is the {cls.__name__ if cls else 'model'}"
+        return f"`for m in {chosen}: {_WRAP}`, where `model` is the {root or (cls.__name__ if cls else 'model')}"
 
 
 def _span_of(instruction: Instruction) -> tuple[object, ...]:

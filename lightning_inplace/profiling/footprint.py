@@ -234,6 +234,7 @@ class Footprint(Observer):
             self._close_with_point("optimizer" if self._window is _IN_OPTIMIZER else "forward", ())
 
     def close(self) -> Timeline:
+        self._side_effects.close()
         self.close_window()
         self._bury()
         timeline = self.timeline

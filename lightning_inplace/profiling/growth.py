@@ -1,6 +1,7 @@
 """Notices memory that rises with each tracked step, and says what keeps it."""
 
 import ast
+import gc
 import sys
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from lightning_inplace._torch.tensors import has_history, storage_bytes
 from lightning_inplace.diagnosis.live_names import Holder, users_objects
@@ -50,7 +52,7 @@ class GrowthWatch:
         self._ledger = ledger
         self._names = names
         self._samples: deque[_Sample] = deque(maxlen=_MOST_SAMPLES)
-        self._explained: dict[object, Growth] = {}  # by the site that grows fastest, since the search is slow
+        self._explained: dict[object, Growth | None] = {}  # by the site that grows fastest, since the search is slow
         self.growth: Growth | None = None
 
     def step_ended(self) -> None:
@@ -70,7 +72,8 @@ class GrowthWatch:
             if fastest not in self._explained:
                 self._explained[fastest] = self._explain(makers[fastest], set(rates))
             self.growth = self._explained[fastest]
-            self.growth.bytes_per_step = sum(rates.values())
+            if self.growth is not None:
+                self.growth.bytes_per_step = sum(rates.values())
 
     def _rate_of(self, key: object) -> int:
         """Zero unless the site's tensors have piled up again and again, have not been let go, and still do."""
@@ -84,15 +87,20 @@ class GrowthWatch:
             return 0
         return (samples[rises[-1]].nbytes[key] - samples[rises[0]].nbytes[key]) // (rises[-1] - rises[0])
 
-    def _explain(self, maker: Place | None, growing: set[object]) -> Growth:
+    def _explain(self, maker: Place | None, growing: set[object]) -> Growth | None:
+        """None for a buffer of plain tensors that has a bound, as a replay memory has."""
         site = Sites(self._names).of(maker) if maker else None
         frames = [frame for frame, _ in walk_stack(sys._getframe().f_back)]
         found = self._holder_of(growing, frames, []) or self._holder_of(growing, frames, users_objects())
         if found is None:
             return Growth(0, site, advice="What keeps it was not found. Store `.item()` or `.detach()` of a result.")
         holder, keeps_graphs = found
+        if isinstance(holder.value, deque) and holder.value.maxlen and not keeps_graphs:
+            return None
         files = [frame.file for frame in reversed(site.stack)] if site else []
         store = _store_into(holder, [*files, *(frame.f_code.co_filename for frame in frames)])
+        if store and store.name.startswith("self.") and not isinstance(holder.owner, Module) and _has_twins(holder):
+            store = None  # as in a meter, that line serves other objects too
         name = store.name if store else holder.spelling
         return Growth(0, site or (store.site if store else None), name, _advice(name, store, keeps_graphs))
 
@@ -130,6 +138,10 @@ class _Store:
 def _is_made_by_a_step(storage: Storage) -> bool:
     is_state = storage.owner in (Owner.PARAMETER, Owner.BUFFER) or bool(storage.maker and storage.maker.in_optimizer)
     return storage.born > 0 and not is_state
+
+
+def _has_twins(holder: Holder) -> bool:
+    return sum(type(each) is type(holder.owner) for each in gc.get_referrers(type(holder.owner))) > 1
 
 
 def _site_key(storage: Storage) -> object:
@@ -173,11 +185,13 @@ def _as_store(file: str, node: ast.AST, key: str) -> _Store | None:
 
 
 def _advice(name: str, store: _Store | None, keeps_graphs: bool) -> str:
-    where = f"At {location(store.site)}, store" if store else "Store"
+    line = f" at {location(store.site)}" if store else ""
     if not keeps_graphs:
-        return f"`{name}` keeps tensors from each step. {where} only what you need, such as `.item()`, or empty it."
-    edit = "`.item()` or `.detach()` of each tensor"
+        less = f"store less{line}: `.item()` of one number, or `.clone()` of a slice, which holds its whole tensor"
+        return f"`{name}` keeps tensors from each step. That is fine if it has a bound or is emptied. If not, {less}."
+    edit = "`.detach()` of each tensor, or `.item()` of one number"
     if store and isinstance(store.value, (ast.Name, ast.Attribute)):
         value = ast.unparse(store.value)
         edit = f"`{value}.detach()`, or `{value}.item()` for one number"
+    where = f"At {location(store.site)}, store" if store else "Store"
     return f"`{name}` keeps each step's graph. {where} {edit}, {_UNLESS}."

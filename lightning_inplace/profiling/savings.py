@@ -204,7 +204,7 @@ def _flag_advice(names: list[str], lines: list[Frame], cls: type, flag: bool) ->
         advice = f"pass inplace={flag} at {', '.join(dict.fromkeys(map(location, lines)))}."
     else:
         advice = f"once the model is built, set `.inplace = {flag}` on {fold_names(names)}, and on no other."
-    advice += " In the model as it was built for this run, nothing else reads their inputs."
+    advice += " In the model as it was built for this run, nothing else reads the input."
     if flag:
         advice += " Check its other configurations: after an Identity, the write could reach a skip connection."
     return advice + (" On CUDA, dropout then draws other masks, so a seeded run changes." if cls is nn.Dropout else "")

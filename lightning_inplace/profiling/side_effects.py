@@ -4,6 +4,7 @@ import gc
 import inspect
 import pickle
 import random
+import sys
 from collections import defaultdict, deque
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.records import Owner, Storage
 
 _MOST_OBJECTS = 300
+_SOLE_HOLDER = 2  # references, with that of `getrefcount` itself
 _STOCK_ATTRIBUTES = frozenset(vars(Module()))
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 
@@ -28,6 +30,7 @@ _DRAWS = "draws random numbers that a checkpoint would not draw again"
 _CHANGES_ITSELF = "changes a module's attributes"
 CHANGES_ARGUMENT = "changes an object that it is passed, such as a cache (with Hugging Face, pass use_cache=False)"
 _IS_CHANGED = "is changed between its forward pass and backward, so it would not give the same values again"
+_ARGUMENT_IS_CHANGED = "is passed a list or an object that is changed before backward"
 _WRITES = "writes to a tensor from outside"
 
 
@@ -40,6 +43,8 @@ class SideEffects:
         self._reads: defaultdict[Storage, list[int]] = defaultdict(list)  # by serial number
         # For each call that awaits backward: its module's settings afterwards, and the calls around it.
         self._settings: list[tuple[str, list[object], list[ModuleRun]]] = []
+        # By id: each argument that could change, with how each call has left it.
+        self._arguments: dict[int, tuple[object, list[tuple[ModuleRun, list[object]]]]] = {}
 
     def entering(self, run: ModuleRun, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         name = run.call.module.name
@@ -49,6 +54,7 @@ class SideEffects:
 
     def before_backward(self) -> None:
         """A checkpoint would run each module as it is now."""
+        self._check_arguments(list(self._arguments))
         noted, self._settings = self._settings, []
         present = {name: _settings_of(self._names.module(name)) for name in {name for name, _, _ in noted}}
         for name, settings, runs in noted:
@@ -59,8 +65,15 @@ class SideEffects:
         name = run.call.module.name
         if not self._names.is_root(name) and torch.is_grad_enabled():
             self._settings.append((name, _settings_of(self._names.module(name)), list(self._open_runs)))
+        # One that only we still hold can change no more, and must not keep its tensors alive.
+        self._check_arguments(
+            [key for key, entry in self._arguments.items() if sys.getrefcount(entry[0]) <= _SOLE_HOLDER]
+        )
         if run in self._before:
             kwargs, before = self._before.pop(run)
+            for value in (*args, *kwargs.values()) if torch.is_grad_enabled() else ():
+                if not isinstance(value, (Tensor, int, float, str, type(None))):
+                    self._arguments.setdefault(id(value), (value, []))[1].append((run, _fingerprint([value])))
             if (module := self._names.module(run.call.module.name)) is not None:
                 after = _state_of(module, args, kwargs)
                 self._blame(next((effect for effect in before if before[effect] != after[effect]), ""))
@@ -85,6 +98,15 @@ class SideEffects:
         reads = self._reads.pop(storage, ())
         if reads and self._ledger.has_live_saves():
             self._timeline.overwritten_reads += [(serial, storage.born) for serial in reads]
+
+    def close(self) -> None:
+        self._arguments.clear()
+
+    def _check_arguments(self, keys: list[int]) -> None:
+        for value, calls in map(self._arguments.pop, keys):
+            present = _fingerprint([value])
+            for run in (run for run, left in calls if left != present):
+                run.side_effect = run.side_effect or _ARGUMENT_IS_CHANGED
 
     def _blame(self, effect: str) -> None:
         for run in self._open_runs:

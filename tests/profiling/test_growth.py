@@ -110,8 +110,8 @@ def true_rate(loop):
         (in_a_sum, "total", "`score.detach()`"),
         (in_an_object, "self.values", "`value.detach()`"),
         (behind_a_method, "self.values", "`value.detach()`"),
-        (without_grad, "features", "only what you need"),
-        (joined, "seen", "only what you need"),
+        (without_grad, "features", "store less at"),
+        (joined, "seen", "store less at"),
     ],
 )
 def test_growth_has_its_rate_its_holder_and_its_edit(loop, holder, edit, device, capsys):
@@ -216,3 +216,15 @@ def test_running_out_after_the_tracked_steps(phase, device, capsys):
     assert memory.holders[0].nbytes == pytest.approx(8 * true_rate(in_a_list), rel=0.05)
     assert memory.activation_bytes > memory.holders[0].graph_bytes + MIB - 1
     assert "`history` 4.1 MiB" in capsys.readouterr().err
+
+
+def test_a_bounded_memory_of_plain_tensors_is_no_growth():
+    model, memory = nn.Linear(8, 8), deque(maxlen=500)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with track(model) as tracker:
+        for _ in range(6):
+            output = model(torch.ones(4096, 8))
+            output.mean().backward()
+            optimizer.step()
+            memory.append(output.detach())
+    assert tracker.report.memory.growth is None

@@ -172,3 +172,39 @@ def test_a_hugging_face_model_is_told_of_its_own_switch():
     assert "call `model.gradient_checkpointing_enable()`" in best.advice
     saved = peak_of(lambda: step(build())) - peak_of(lambda: step(build(checkpoints=True)))
     assert best.peak_bytes_saved == pytest.approx(saved, rel=0.2)
+
+
+class Scaled(Tempered):
+    def forward(self, x, state):
+        return super().forward(x) * state["scale"]
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_no_checkpoint_is_offered_for_a_block_whose_argument_the_caller_changes(changes):
+    class Stack(nn.ModuleList):
+        def forward(self, x):
+            state = {"scale": 1.0}
+            for number, block in enumerate(self, 1):
+                x = block(x, state)
+                state["scale"] = 1 / (number + 1) if changes else 1.0
+            return x
+
+    savings = report_of(Stack(Scaled() for _ in range(4)), (1024, 32)).savings
+    assert any(each.module_class == "Scaled" for each in savings) != changes
+
+
+def test_a_flag_whose_module_is_called_twice_has_one_figure():
+    class Twice(nn.Module):
+        def __init__(self, inplace):
+            super().__init__()
+            self.first, self.second = nn.Linear(256, 256), nn.Linear(256, 256)
+            self.act = nn.LeakyReLU(inplace=inplace)
+
+        def forward(self, x):
+            hidden = self.second(self.act(self.first(x)))
+            return self.act(hidden + x)
+
+    build = stack(Twice, depth=3)
+    out_of_place, in_place = (peak_of(lambda flag=flag: train(build(flag), (2048, 8))) for flag in (False, True))
+    for entry in report_of(build(True), (2048, 8)).audit:
+        assert entry.line_peak_bytes_saved == pytest.approx(out_of_place - in_place, rel=0.2)

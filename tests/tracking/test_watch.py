@@ -460,5 +460,5 @@ def test_the_guard_names_a_state_that_is_carried_over_late():
     with pytest.raises(InplaceError) as caught:
         fit(lambda: Net(step, state=0), InplaceGuard(steps=1, watch=True))
     assert {(each.kind, each.carrier, each.cure) for each in caught.value.conflicts} == {
-        ("freed_graph", "self.state", "detach")
+        ("freed_graph", "self.state", None)
     }

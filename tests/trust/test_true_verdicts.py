@@ -127,6 +127,7 @@ def test_weights_in_one_storage_keep_their_own_writes(foreach, steps):
 
 
 def silent_conflicts(write):
+    torch.manual_seed(0)
     layer = nn.Linear(4, 4)
     with pytest.warns(InplaceWarning), track(layer) as tracker:
         scores = layer(torch.ones(4)).sigmoid()
