@@ -127,8 +127,8 @@ def test_weights_in_one_storage_keep_their_own_writes(foreach, steps):
 
 
 def silent_conflicts(write):
-    torch.manual_seed(0)
     layer = nn.Linear(4, 4)
+    nn.init.constant_(layer.weight, 0.5)  # so that every score is above a half
     with pytest.warns(InplaceWarning), track(layer) as tracker:
         scores = layer(torch.ones(4)).sigmoid()
         write(scores.detach())
