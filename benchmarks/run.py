@@ -1,4 +1,4 @@
-"""Prints the tables of docs/cost.md. It reads memory from /proc and sets glibc's allocator, so it needs Linux."""
+"""Prints the tables of docs/support.md. It reads memory from /proc and sets glibc's allocator, so it needs Linux."""
 
 import argparse
 import ctypes

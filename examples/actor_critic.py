@@ -1,6 +1,6 @@
 """An actor-critic in a plain loop. The actor's loss runs back into the critic, whose weights have already stepped.
 
-No copy can mend that, so even `fix=True` patches nothing. The error gives the edit to make.
+No copy can mend that, so even `fix=True` patches nothing. `lightning-inplace solve` finds the edit.
 """
 
 import torch

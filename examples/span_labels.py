@@ -1,7 +1,7 @@
 """A question-answering model shifts its labels with `+=`. They need no gradient, so why does backward fail?
 
 The loss keeps its labels, and start and end are views of one tensor, so a write to either counts against both.
-The line also changes the data set itself, again in every epoch. Under --fix each step gets its own copy of the batch.
+The line also changes the data set itself, again in every epoch. Under --fix the write is undone after each step.
 """
 
 import argparse

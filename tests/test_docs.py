@@ -11,7 +11,9 @@ from lightning_inplace.report import Action, Kind
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
-KEEPS = re.findall(r"^\| `(.+)` \| (yes|no) \| (yes|no) \|$", (DOCS / "understanding.md").read_text(), re.MULTILINE)
+ROWS = re.findall(r"^\| (neither|its input|its output|both) \| (.+) \|$", (DOCS / "understanding.md").read_text(), re.M)
+KEEPS = {code: kept for kept, cell in ROWS for code in re.findall("`(.+?)`", cell)}
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 
 
 def breaks_backward(expression, overwritten):
@@ -23,13 +25,28 @@ def breaks_backward(expression, overwritten):
         loss.backward()
     except RuntimeError as error:
         assert "modified by an inplace operation" in str(error)
-        return "yes"
-    return "no"
+        return True
+    return False
 
 
 def test_what_common_operations_keep():
     assert len(KEEPS) > 30
-    assert [(code, breaks_backward(code, "x"), breaks_backward(code, "output")) for code, _, _ in KEEPS] == KEEPS
+    words = {(False, False): "neither", (True, False): "its input", (False, True): "its output", (True, True): "both"}
+    assert {code: words[breaks_backward(code, "x"), breaks_backward(code, "output")] for code in KEEPS} == KEEPS
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)$", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
 
 
 @pytest.mark.parametrize(("values", "page"), [(Kind, "reference.md"), (Action, "repair.md")])
