@@ -67,7 +67,8 @@ def add_advice(error: BaseException, advice: str) -> None:
 
 def shortened(traceback: TracebackType | None, error: BaseException) -> TracebackType | None:
     """The traceback without our frames. With a diagnosis, the frameworks' frames go too."""
-    first, kept = traceback, []
+    first = traceback
+    kept = []
     while traceback is not None:
         code = traceback.tb_frame.f_code
         if not (is_ours(code) or (isinstance(error, InplaceError) and is_plumbing(code.co_filename))):

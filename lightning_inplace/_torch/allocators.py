@@ -107,19 +107,24 @@ class CpuAllocator(Allocator):
         if not threads:
             return []
         events = threads[0] if len(threads) == 1 else sorted(sum(threads, []), key=methodcaller("start_us"))  # noqa: RUF017
-        stretches, node, highest, level = [], NO_NODE, 0, 0
+        stretches = []
+        node = NO_NODE
+        highest = 0
+        level = 0
         for event in events:
             if change := event.cpu_memory_usage():
                 level += change
                 highest = max(highest, level)
             elif event.scope() == _BACKWARD_FUNCTION and (number := event.sequence_nr()) >= 0:
                 stretches.append(Stretch(node, highest, level))
-                node, highest = number, level
+                node = number
+                highest = level
         return [*stretches, Stretch(node, highest, level)]
 
 
 def _start(config: ProfilerConfig) -> None:
-    _thread.is_profiling, _thread.opened_in = True, _running_pass()
+    _thread.is_profiling = True
+    _thread.opened_in = _running_pass()
     _autograd._enable_profiler_legacy(config)
 
 
@@ -135,7 +140,9 @@ def give_way() -> list[list[Any]]:
         if _thread.gave_way_in_backward:
             _autograd._clear_callbacks()
             events = []
-    _thread.is_profiling = _thread.gave_way_in_backward = _thread.is_profiling and _running_pass() != _thread.opened_in
+    comes_back = _thread.is_profiling and _running_pass() != _thread.opened_in
+    _thread.is_profiling = comes_back
+    _thread.gave_way_in_backward = comes_back
     return events
 
 
@@ -182,10 +189,12 @@ class CudaAllocator(Allocator):
             self._readings.append((node, *self._counters()))
 
     def close(self) -> list[Stretch]:
-        readings, self._readings = self._readings, []
+        readings = self._readings
+        self._readings = []
         if not readings:
             return []
-        start, stretches = readings[0][1], []
+        start = readings[0][1]
+        stretches = []
         ends = [*readings[1:], (NO_NODE, *self._counters())]
         for (node, before, old_record), (_, after, record) in zip(readings, ends, strict=True):
             highest = record if record > old_record else max(before, after)

@@ -25,7 +25,8 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 def _compact_strides(tensor: Tensor) -> list[int]:
     """The tensor's strides with the gaps taken out, except for the padding that keeps each of them aligned."""
-    strides, needed = list(tensor.stride()), 1
+    strides = list(tensor.stride())
+    needed = 1
     for dimension in sorted(range(tensor.dim()), key=strides.__getitem__):
         if tensor.shape[dimension] > 1:
             alignment = math.gcd(strides[dimension], _STRIDE_ALIGNMENT) if needed > 1 else 1

@@ -62,6 +62,11 @@ class SaveSlot(NamedTuple):
     message: str
     raw: Any  # torch's own object for the save
 
+    @property
+    def is_result(self) -> bool:
+        """It is an output of the node's operation, and not an input."""
+        return self.name.startswith("result")
+
 
 def intact_slots_on(node: Any, tensor: Tensor) -> Iterator[SaveSlot]:
     """The node's single saves on this tensor's storage that would still pass the version check."""
@@ -103,7 +108,8 @@ def _stale_by_hooking(node: Any, slot: str) -> Iterator[SaveSlot]:
     message = _error_of(partial(getattr, node, _unpacking_name(node, slot)))
     peeked.reset(token)
     if expected := re.search(r"expected version (\d+)", message):
-        raw, tensors = getattr(node, slot), node.metadata.setdefault(f"lightning_inplace.{slot}", [])
+        raw = getattr(node, slot)
+        tensors = node.metadata.setdefault(f"lightning_inplace.{slot}", [])
         for save in raw if isinstance(raw, (tuple, list)) else [raw]:
             with suppress(RuntimeError, AttributeError):  # it has hooks already, or is None
                 save.register_hooks(tensors.append, partial(_raise, message))

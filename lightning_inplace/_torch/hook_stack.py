@@ -15,7 +15,8 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 _autograd: Any = torch._C._autograd
 _KEY = "lightning_inplace.hooks"
 _KEEPS_ANOTHER_ALIAS = torch.__version__ < "2.5"
-_push, _pop = _autograd._push_saved_tensors_default_hooks, _autograd._pop_saved_tensors_default_hooks
+_push = _autograd._push_saved_tensors_default_hooks
+_pop = _autograd._pop_saved_tensors_default_hooks
 _are_enabled = _autograd._saved_tensors_hooks_is_enabled
 
 
@@ -81,7 +82,8 @@ def recomputed_tensor(hooks: Hooks, packed: Tensor) -> Tensor:
     if _KEEPS_ANOTHER_ALIAS and is_checkpoints(hooks):
         pack: Any = hooks[0]
         cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
-        frame, task = cells["target_frame_ref"].cell_contents(), cells["gid"].cell_contents
+        frame = cells["target_frame_ref"].cell_contents()
+        task = cells["gid"].cell_contents
         position = frame.recomp_counter[task] - 1
         holder = frame.weak_holders[position]() if position < len(frame.weak_holders) else None
         if holder is not None:

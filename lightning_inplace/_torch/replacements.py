@@ -107,7 +107,8 @@ def begins_stock_step(label: Any, caller: FrameType) -> bool:
         return False
     variables = caller.f_locals
     arguments = [*variables.get("args", [None]), *variables.get("kwargs", {}).values()]
-    optimizer, others = arguments[0], arguments[1:]
+    optimizer = arguments[0]
+    others = arguments[1:]
     if not type(optimizer).__module__.startswith("torch.optim.") or any(each is not None for each in others):
         return False
     has_hooks = optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
@@ -157,7 +158,8 @@ class _Replacement:
     """
 
     def __init__(self, target: Target, handler: Handler) -> None:
-        self._target, self._handler = target, handler
+        self._target = target
+        self._handler = handler
         self._original: Any = None
         self._wrapper: Any = None
         self._is_installed = False
@@ -168,7 +170,8 @@ class _Replacement:
         if found is _ABSENT and not target.is_inherited:
             return
         if found is not self._original and found is not self._wrapper:
-            self._original, self._wrapper = found, self._wrap(found)
+            self._original = found
+            self._wrapper = self._wrap(found)
         self._is_installed = True
         setattr(target.owner, target.name, self._wrapper)
 
@@ -184,7 +187,8 @@ class _Replacement:
     def _wrap(self, found: Any) -> Any:
         if self._target is NN_FUNCTIONS:
             return _NN_COPY
-        is_apply, handler = self._target is FUNCTION_APPLY, self._handler
+        is_apply = self._target is FUNCTION_APPLY
+        handler = self._handler
         original = getattr(found, "__func__", _native_apply) if is_apply else found
         if original is _ABSENT:
             original = getattr(self._target.owner, self._target.name)

@@ -23,8 +23,10 @@ torch_function_is_on: Callable[[], bool] = _C._is_torch_function_enabled
 any_autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
-_FAKE, _PROXY = _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY
-_is_jit_tracing, _count_dispatch_modes = _C._is_tracing, _C._len_torch_dispatch_stack
+_FAKE = _C._TorchDispatchModeKey.FAKE
+_PROXY = _C._TorchDispatchModeKey.PROXY
+_is_jit_tracing = _C._is_tracing
+_count_dispatch_modes = _C._len_torch_dispatch_stack
 _BACKWARD_KEY = "lightning_inplace"
 CAN_RUN_EAGERLY = hasattr(torch.compiler, "set_stance")  # from torch 2.6
 # In torch 2.3, no mode is shown `x[i]` or `x[i] = tensor`, unless the index is a tuple or a list.

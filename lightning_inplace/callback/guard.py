@@ -65,7 +65,10 @@ class InplaceGuard(Callback):
         self.check_silent: bool = check_silent
         self.enabled: bool = enabled
         self.dirpath: str | None = Options(dirpath=dirpath).folder
-        self.watch, self.every, self.strict, self.ignore = watch, every, strict, patterns_of(ignore)
+        self.watch = watch
+        self.every = every
+        self.strict = strict
+        self.ignore = patterns_of(ignore)
         self._options()  # a bad value is refused now
         self._report: Report = Report()
         self._fit: GuardedFit | None = None
@@ -134,7 +137,8 @@ class InplaceGuard(Callback):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if CHECKPOINT_KEY in checkpoint:
-            self._patches, self._patched_model = checkpoint[CHECKPOINT_KEY], weakref.ref(pl_module)
+            self._patches = checkpoint[CHECKPOINT_KEY]
+            self._patched_model = weakref.ref(pl_module)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fit": None, "_patched_model": None}
@@ -154,7 +158,8 @@ class InplaceGuard(Callback):
             try:
                 fit.close(error)
             finally:
-                self._patches, self._patched_model = fit.stored_patches(), weakref.ref(fit.model)
+                self._patches = fit.stored_patches()
+                self._patched_model = weakref.ref(fit.model)
                 self._fit = None
 
 

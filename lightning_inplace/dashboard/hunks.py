@@ -25,13 +25,17 @@ class Hunk:
 
 def split_diff(diff: str) -> list[Hunk]:
     hunks: list[Hunk] = []
-    file, old_lines_left, inside = "", 0, False
+    file = ""
+    old_lines_left = 0
+    inside = False
     for line in diff.split("\n"):
         # A removed line of source can look like a file header, so headers count only between hunks.
         if old_lines_left <= 0 and line.startswith("--- "):
-            file, inside = line[4:].split("\t")[0].removeprefix("a/"), False
+            file = line[4:].split("\t")[0].removeprefix("a/")
+            inside = False
         elif header := _HUNK_HEADER.match(line):
-            old_lines_left, inside = int(header[2] or 1), True
+            old_lines_left = int(header[2] or 1)
+            inside = True
             hunks.append(Hunk(file, int(header[1]), old_lines_left))
         elif inside and line.startswith((" ", "-", "+")):
             hunks[-1].lines.append(line.removesuffix("\r"))

@@ -64,7 +64,8 @@ class InplacePlugin(TBPlugin):  # type: ignore[misc]
         runs = {side: self._runs.read(request, request.args.get(side, "")) for side in ("before", "after")}
         problems = [f"{request.args.get(side, '')}: {run.problem}" for side, run in runs.items() if run.problem]
         answer: dict[str, Any] = {"problem": " ".join(problems), "pending": any(run.pending for run in runs.values())}
-        before, after = runs["before"].report, runs["after"].report
+        before = runs["before"].report
+        after = runs["after"].report
         try:
             if before is not None and after is not None:
                 answer["comparison"] = comparison_view(before, after)

@@ -259,11 +259,9 @@ def _site(site: Site, modules: str) -> View:
 
 def _frame(frame: Frame) -> View:
     """Cuts the line here, because JavaScript counts characters differently."""
-    before, running, after = (
-        frame.source[: frame.start],
-        frame.source[frame.start : frame.end],
-        frame.source[frame.end :],
-    )
+    before = frame.source[: frame.start]
+    running = frame.source[frame.start : frame.end]
+    after = frame.source[frame.end :]
     parts = (before.lstrip(), running, after.rstrip()) if running else (frame.source.strip(), "", "")
     return {
         "file": frame.file,

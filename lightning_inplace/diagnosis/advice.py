@@ -5,7 +5,7 @@ Any edit that the advice spells out comes from the caller, who has had it proved
 
 import ast
 
-from lightning_inplace.diagnosis.kinds import is_flagged, is_in_initialiser, is_write_to_a_piece, spelling_of
+from lightning_inplace.diagnosis.kinds import is_flagged, is_in_initialiser, is_write_to_a_piece
 from lightning_inplace.diagnosis.sites import Sites
 from lightning_inplace.origins import installed_package
 from lightning_inplace.report import Kind
@@ -113,8 +113,6 @@ def _remarks(kind: Kind, fault: Fault, write: Write, save: Save, edit: str) -> l
         remarks.append(_SHARED_COUNTER)
     if fault.silent:
         remarks.append(f"Checkpointing and saved-tensor hooks switch off PyTorch's check, so {_MAY_BE_WRONG}.")
-    elif kind is spelling_of(write) and kind is not Kind.INPLACE_FLAG:
-        remarks.append(".detach() and no_grad would not help, and .data would give a wrong gradient.")
     return remarks
 
 

@@ -29,17 +29,23 @@ def audit_of(
         entry = AuditEntry(site, safe=False, kept=use.kept)
         # Out of place, the old value of an unsafe write would be kept, since backward needs it.
         if conflict := culprits.get((site.file, site.line, site.module)):
-            entry.reason, entry.kept = _unsafe(conflict), conflict.save is not None
+            entry.reason = _unsafe(conflict)
+            entry.kept = conflict.save is not None
         elif (basename(site.file), site.line, site.module) in patched:
-            entry.reason, entry.kept = "it works only because of a patch", True
+            entry.reason = "it works only because of a patch"
+            entry.kept = True
         elif not is_reliable:
-            entry.reason, entry.checked = "tracking had a gap", False
+            entry.reason = "tracking had a gap"
+            entry.checked = False
         elif use.was_saved and not use.was_tested:
-            entry.reason, entry.checked = "it overwrites a saved tensor, and no whole backward pass followed", False
+            entry.reason = "it overwrites a saved tensor, and no whole backward pass followed"
+            entry.checked = False
         elif use.is_uncounted and not checks_values:
-            entry.reason, entry.checked = "it moves no version, and silent faults were not looked for", False
+            entry.reason = "it moves no version, and silent faults were not looked for"
+            entry.checked = False
         else:
-            entry.reason, entry.safe = _safe(use), True
+            entry.reason = _safe(use)
+            entry.safe = True
         entry.kept &= use.spared_bytes > 0
         key = site.file, site.line, site.module, site.op
         entries.setdefault(key, entry).spared_bytes += use.spared_bytes

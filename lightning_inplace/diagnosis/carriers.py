@@ -112,7 +112,8 @@ def _advice(path: StalePath, carrier: str, cure: Cure | None) -> str:
 
 
 def _story(path: StalePath, carrier: str) -> list[StoryLine]:
-    staleness, graph = path.staleness, path.graph
+    staleness = path.staleness
+    graph = path.graph
     networks = path.live.networks_of(path.changed_weights or graph.weights_in(graph.below(path.stale)))
     sources = [use.source for use in path.uses if use.source]
     is_earlier = path.cut.is_from_earlier_batch

@@ -18,7 +18,8 @@ def conflicts_of(
     conflicts: dict[object, Conflict] = {}
     counted: set[object] = set()
     for fault in faults:
-        save, patchable = fault.save, is_patchable(fault)
+        save = fault.save
+        patchable = is_patchable(fault)
         writes: list[Write | None] = [*fault.writes] or [None]
         # `x[i] += y` writes twice, and an optimizer many times, on what is one line to the user.
         by_line = {}
@@ -63,7 +64,8 @@ def conflicts_of(
 
 
 def _add_cause(conflict: Conflict, cause: Cause, fault: Fault) -> None:
-    conflict.carrier, conflict.story = cause.carrier, cause.story
+    conflict.carrier = cause.carrier
+    conflict.story = cause.story
     conflict.cure = cause.cure and cause.cure.value
     shown = {line.frame.line for line in cause.story}
     # Weights that were written by hand have advice of their own, unless the loss should not reach them at all.
@@ -83,7 +85,8 @@ def _origin_story(kind: Kind, origin: Site) -> list[StoryLine]:
 
 def merge(known: list[Conflict], found: list[Conflict]) -> list[Conflict]:
     """Adds to `known`, and returns what is new. A conflict seen again, later or on another rank, stays one."""
-    by_identity, new = {conflict.identity: conflict for conflict in known}, []
+    by_identity = {conflict.identity: conflict for conflict in known}
+    new = []
     for conflict in found:
         if earlier := by_identity.get(conflict.identity):
             earlier.ranks = sorted({*earlier.ranks, *conflict.ranks})

@@ -39,7 +39,8 @@ class LossGraph:
     """The graph behind a failed backward pass. No walk here recurses, so its depth is no danger."""
 
     def __init__(self, roots: Iterable[Any], index: NodeIndex) -> None:
-        self.roots, self.index = list(roots), index
+        self.roots = list(roots)
+        self.index = index
         self.children: dict[Any, list[Any]] = {}
         self.parents: dict[Any, list[Any]] = {root: [] for root in self.roots}
         pending = list(self.parents)
@@ -112,7 +113,8 @@ def find_cut(graph: LossGraph, stale: set[Any], changed_at: int, ledger: Ledger,
 
 
 def _find_cut(graph: LossGraph, stale: set[Any], changed_at: int, ledger: Ledger, optimizers: list[Optimizer]) -> Cut:
-    tainted, earlier = graph.above(stale), graph.made_by(ledger.batch_start)
+    tainted = graph.above(stale)
+    earlier = graph.made_by(ledger.batch_start)
     stepped = stepped_since(graph, stale, ledger)
     if stale <= earlier and not earlier.intersection(graph.roots):
         cut = Cut(None, graph.edges_into(tainted & earlier), is_from_earlier_batch=True)
@@ -130,7 +132,8 @@ def _find_cut(graph: LossGraph, stale: set[Any], changed_at: int, ledger: Ledger
 
 def _decide(graph: LossGraph, cut: Cut, ledger: Ledger, optimizers: list[Optimizer], stepped: list[Optimizer]) -> Cut:
     behind = graph.below(made for _, made in cut.edges)
-    cut.losers, cut.learners = graph.weights_in(behind), graph.weights_in(graph.below(graph.roots, without=cut.edges))
+    cut.losers = graph.weights_in(behind)
+    cut.learners = graph.weights_in(graph.below(graph.roots, without=cut.edges))
     learning = {id(weight) for weight in cut.learners}
     # An optimizer that has stepped will step again, if the sound part of this loss gives its weights gradient.
     to_step = [each for each in optimizers if each not in stepped or weight_ids([each]) & learning]
@@ -148,7 +151,8 @@ def _decide(graph: LossGraph, cut: Cut, ledger: Ledger, optimizers: list[Optimiz
     if starved and cut.learners and is_state:
         cut.losers = starved  # a learned initial state: to compute it again would reset the state
     elif starved or not cut.learners or (trains_losers and (is_of_weights_alone or _is_only_use(graph, cut))):
-        cut.cure, cut.losers = Cure.RECOMPUTE, starved or cut.losers
+        cut.cure = Cure.RECOMPUTE
+        cut.losers = starved or cut.losers
     elif is_known or not trains_losers:
         cut.cure = Cure.DETACH
     return cut
@@ -156,7 +160,8 @@ def _decide(graph: LossGraph, cut: Cut, ledger: Ledger, optimizers: list[Optimiz
 
 def _is_only_use(graph: LossGraph, cut: Cut) -> bool:
     """Whether the rest of the loss uses none of the losers as the stale part does. Weight decay is no such use."""
-    behind, sound = graph.below(made for _, made in cut.edges), graph.below(graph.roots, without=cut.edges)
+    behind = graph.below(made for _, made in cut.edges)
+    sound = graph.below(graph.roots, without=cut.edges)
 
     def uses_in(part: set[Any]) -> set[tuple[Any, str]]:
         users = ((weight, node) for weight in graph.weights for node in graph.parents[weight] if node in part)

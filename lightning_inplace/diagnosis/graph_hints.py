@@ -32,13 +32,14 @@ def hints_on(stale: list[StaleSave], ledger: Ledger, sites: Sites) -> list[str]:
 
 
 def _hint(stale: StaleSave, ledger: Ledger, sites: Sites) -> str:
-    slot, tensor = stale.slot, stale.slot.tensor
+    slot = stale.slot
+    tensor = stale.slot.tensor
     storage = ledger.storage_of(tensor)
     if storage.owner in (Owner.PARAMETER, Owner.BUFFER):
         label = storage.label(id(base_of(tensor)))
         role = f"the {storage.owner.value} {label}" if label else f"a {storage.owner.value}"
     else:
-        role = "its output" if slot.name.startswith("result") else "a tensor"
+        role = "its output" if slot.is_result else "a tensor"
     form = f"{str(tensor.dtype).removeprefix('torch.')}{list(shape_of(tensor))}"
     hint = f"the graph shows that {_name_of(stale.node)} keeps {role}, {form}, for backward"
     hint += f", and that it has gone from version {slot.saved_version} to {version_of(tensor)}."

@@ -23,7 +23,8 @@ def _matches(write: Site, pattern: str) -> bool:
     if with_line := re.fullmatch(r"(.+):(\d+)", pattern):  # as the message spells it
         return int(with_line[2]) == write.line and _matches(write, with_line[1])
     if os.path.isabs(pattern):
-        file, path = os.path.realpath(write.file), os.path.realpath(pattern)
+        file = os.path.realpath(write.file)
+        path = os.path.realpath(pattern)
         return fnmatchcase(file, path) or fnmatchcase(file, os.path.join(path, "*"))
     if "**/" in pattern:  # it stands for any number of folders, or for none
         return any(_matches(write, pattern.replace("**/", folders, 1)) for folders in ("*/", ""))

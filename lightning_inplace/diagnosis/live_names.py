@@ -184,7 +184,8 @@ class LiveNames:
 
     def networks_of(self, weights: list[Tensor]) -> str:
         """The fewest names that cover these weights, such as `critic` or `encoder, log_alpha`."""
-        left, chosen = {id(weight) for weight in weights}, []
+        left = {id(weight) for weight in weights}
+        chosen = []
         wanted = set(left)
         # Sorting is stable, so among equals a variable's name wins over a path that starts with a class.
         for name, members in sorted(self._holders(), key=lambda holder: -len(holder[1])):

@@ -23,7 +23,8 @@ class Sites:
     def of(self, place: Place) -> Site:
         if place.key not in self._made:
             stack = [frame_of(each) for each in place.stack() if not is_plumbing(each[0].co_filename)][::-1]
-            own, module = frame_of(place.innermost), place.call.module
+            own = frame_of(place.innermost)
+            module = place.call.module
             module_class = module.cls.__name__ if module.cls else ""
             site = Site(own.file, own.line, module.name, place.op, stack, module_class, self._built(place))
             self._made[place.key] = site

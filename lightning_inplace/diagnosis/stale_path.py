@@ -13,7 +13,15 @@ from torch import Tensor
 from lightning_inplace._torch.tensors import node_of, tensors_in
 from lightning_inplace.diagnosis.cuts import Cut, Edge, LossGraph, stepped_since, weight_ids
 from lightning_inplace.diagnosis.live_names import Holder, LiveNames
-from lightning_inplace.source.statements import Statement, Statements, holders_of, key_of, loads_in, uses_of
+from lightning_inplace.source.statements import (
+    Statement,
+    Statements,
+    holders_of,
+    is_attribute,
+    key_of,
+    loads_in,
+    uses_of,
+)
 from lightning_inplace.tracking.ledger import Ledger
 from lightning_inplace.tracking.places import Place
 from lightning_inplace.tracking.records import Write
@@ -117,7 +125,7 @@ class StalePath:
         ways = set(map(self._way_to, made))
 
         def is_read(holder: Holder) -> bool:
-            return (holder.key, None if holder.key.startswith(".") else holder.statement.body) in read
+            return (holder.key, None if is_attribute(holder.key) else holder.statement.body) in read
 
         def is_carried(holder: Holder, node: Any) -> bool:
             """By now the holder may have this batch's value."""
@@ -140,7 +148,7 @@ class StalePath:
             if isinstance(target, ast.Name)
         }
         keys = ((key_of(each), statement) for statement in running for each in loads_in(statement.node))
-        return {(key, None if key.startswith(".") else statement.body) for key, statement in keys} - assigned
+        return {(key, None if is_attribute(key) else statement.body) for key, statement in keys} - assigned
 
     @cached_property
     def is_carried_on(self) -> bool:
@@ -169,7 +177,8 @@ class StalePath:
     @cached_property
     def has_idle_term(self) -> bool:
         """True if a stale term of the loss reaches only networks whose update is over, so that it trains nothing."""
-        graph, top = self.graph, self.graph.sum_of_terms()
+        graph = self.graph
+        top = self.graph.sum_of_terms()
         terms = {child for node in top for child in graph.children[node]} - top
         made_at = min((place.serial for place in graph.places_of(self.stale)), default=0)
         stepped = self.ledger.optimizers_stepped_after(max(made_at, self.ledger.batch_start))
@@ -188,7 +197,8 @@ class StalePath:
 
     def why_old_may_be_meant(self) -> str:
         """Why the author may want the values from before the change, if there is any sign of that."""
-        graph, staleness = self.graph, self.staleness
+        graph = self.graph
+        staleness = self.staleness
         writers = [write.place for write in self._written_weights.values()] if self.cut.trained else []
         writers += [] if staleness.is_freed else staleness.spoilers
         if not all(place.in_optimizer or place.op.startswith(("clamp", "clip")) for place in writers):
@@ -217,9 +227,12 @@ class StalePath:
 
     def _edges_between_statements(self) -> list[Edge]:
         """Moves each edge of the cut down to where a name hands the value over, but not into the stale part."""
-        found, pending, seen = [], list(reversed(self.cut.edges)), set()
+        found = []
+        pending = list(reversed(self.cut.edges))
+        seen = set()
         while pending:
-            user, made = edge = pending.pop()
+            edge = pending.pop()
+            user, made = edge
             if edge in seen:
                 continue
             seen.add(edge)
@@ -238,7 +251,8 @@ class StalePath:
         place, origin = map(self.graph.index.place_of, edge)
         if place is None:
             return None
-        using, computing = self.statements.of(place), _within_constructor(self.statements.of(origin)) if origin else []
+        using = self.statements.of(place)
+        computing = _within_constructor(self.statements.of(origin)) if origin else []
         if origin is None:
             return self._use_by_value(edge[1], place, using)
         if not self.cut.is_from_earlier_batch:
@@ -247,14 +261,15 @@ class StalePath:
             if shared == len(using) and shared:  # one statement does both
                 inner = computing[shared - 1].around[0]
                 return Use(using[-1], (inner,), using[-1], place) if isinstance(inner, ast.expr) else None
-            using, computing = using[shared:], computing[shared:]
+            using = using[shared:]
+            computing = computing[shared:]
         holders = holders_of(computing)
         # An earlier batch's value is cut off in the training function, once. Any other is cut off where it is used.
         for statement in using if self.cut.is_from_earlier_batch else reversed(using):
             same_scope = [
                 each for each in computing if each.scope is statement.scope or not hasattr(each.scope, "name")
             ]
-            keys = holders_of(same_scope) | {key for key in holders if key.startswith(".")}
+            keys = holders_of(same_scope) | {key for key in holders if is_attribute(key)}
             keys = (
                 keys if any(uses_of(keys, each.node) for each in using) or self.cut.is_from_earlier_batch else holders
             )

@@ -1,6 +1,7 @@
 """What to do about each patch when there is no diff."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from lightning_inplace._torch.modules import has_forward_hooks
 from lightning_inplace.repair.rules import Rule
@@ -11,40 +12,62 @@ from lightning_inplace.tracking.naming import Names
 _IMPORT = "from lightning_inplace import copy_saved_tensors"
 
 
-def instructions_for(rules: Iterable[Rule], saved_in_hooks: set[Rule], switched: set[Rule], names: Names) -> list[str]:
-    """Lines of Python where they exist, and comments where only an edit will do.
+@dataclass(frozen=True)
+class Instruction:
+    """A line to run before training. It has only a comment where nothing but an edit will do."""
 
-    The writes of the rules in `switched` come from a module's flag that has been proved needless.
-    """
+    code: str = ""
+    comment: str = ""
+    copies_saves: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.code}  # {self.comment}".lstrip() if self.comment else self.code
+
+
+def instructions_for(
+    rules: Iterable[Rule], saved_in_hooks: set[Rule], switched: set[Rule], names: Names
+) -> list[Instruction]:
+    """The writes of the rules in `switched` come from a module's flag that has been proved needless."""
     found = (
-        _with_module("{}.inplace = False", rule.write.module, names)
+        _on_module(rule.write.module, names, copies_saves=False)
         if rule in switched
         else _instruction(rule, saved_in_hooks, names)
         for rule in rules
     )
-    lines = list(dict.fromkeys(filter(None, found)))
-    return [_IMPORT, *lines] if any(line.startswith("copy_saved_tensors") for line in lines) else lines
+    return list(dict.fromkeys(filter(None, found)))
 
 
-def _instruction(rule: Rule, saved_in_hooks: set[Rule], names: Names) -> str | None:
+def as_script(instructions: list[Instruction]) -> list[str]:
+    imports = [_IMPORT] if any(each.copies_saves for each in instructions) else []
+    return [*imports, *map(str, instructions)]
+
+
+def _instruction(rule: Rule, saved_in_hooks: set[Rule], names: Names) -> Instruction | None:
     where = location(rule.site)
     if rule.action == Action.SWITCH_ARGUMENT:
-        return f"# by hand: pass inplace=False at {where}"
+        return _edit(f"pass inplace=False at {where}")
     if rule.action == Action.COPY_VIEW:
-        return f"# by hand: take the piece that {where} writes to by indexing or narrow"
+        return _edit(f"take the piece that {where} writes to by indexing or narrow")
     if rule.action == Action.COPY_BATCH:
-        return f"# by hand: if {where} overwrites data, clone that where the step takes it"
+        return _edit(f"if {where} overwrites data, clone that where the step takes it")
     if rule.save is None:
         return None
     saver = names.module(rule.save.module) if rule.save.module else None
     if saver is not None and not rule.save_is_compiled and not (rule in saved_in_hooks and has_forward_hooks(saver)):
-        return _with_module("copy_saved_tensors({})", rule.save.module, names)
+        return _on_module(rule.save.module, names, copies_saves=True)
     origin = f"{rule.save.op} at {rule.save.filename}:{rule.save.line}" if rule.save.line else rule.save.op
-    return f"# by hand: make {where} write to a clone of the tensor that {origin} saves"
+    return _edit(f"make {where} write to a clone of the tensor that {origin} saves")
 
 
-def _with_module(template: str, name: str, names: Names) -> str:
+def _edit(text: str) -> Instruction:
+    return Instruction(comment=f"by hand: {text}")
+
+
+def _on_module(name: str, names: Names, copies_saves: bool) -> Instruction:
+    """Has the module save copies, or else switches its flag off."""
     root, _, path = name.partition(".")
-    if not names.is_root(root):
-        return template.format(f'model.get_submodule("{name}")')
-    return template.format(f'model.get_submodule("{path}")' if path else "model") + f"  # model is the {root}"
+    comment = f"model is the {root}" if names.is_root(root) else ""
+    path = path if names.is_root(root) else name
+    module = f'model.get_submodule("{path}")' if path or not comment else "model"
+    code = f"copy_saved_tensors({module})" if copies_saves else f"{module}.inplace = False"
+    return Instruction(code, comment, copies_saves)

@@ -16,7 +16,8 @@ _MAY_MISS = "code that has not run may hold the original, and would miss the wri
 
 def clones_for(program: Program, hazard: Hazard, has_readers: bool) -> list[Candidate]:
     """At the saving call, or at any call of a module around it. Those nearest to the write come first."""
-    save, write = hazard.place, hazard.writes[0].place
+    save = hazard.place
+    write = hazard.writes[0].place
     runs = [
         run
         for trace in program.traces
@@ -43,7 +44,8 @@ def clones_for(program: Program, hazard: Hazard, has_readers: bool) -> list[Cand
 
 
 def _at(program: Program, run: Execution, hazard: Hazard, has_readers: bool) -> list[Candidate]:
-    node, storage = program.node_of(run.place), hazard.storage
+    node = program.node_of(run.place)
+    storage = hazard.storage
     if not isinstance(node, ast.expr) or isinstance(program.parents[node], ast.Expr):
         return []
     if run.result is storage:

@@ -63,8 +63,10 @@ class DataCopy:
         return self._in_loop(iteration.frame, iteration.loop)
 
     def _in_loop(self, frame: FrameType, loop: Loop) -> list[Edit]:
-        program, place = self._program, self._write.place
-        file, values = program.file(frame.f_code.co_filename), frame.f_globals | dict(frame.f_locals)
+        program = self._program
+        place = self._write.place
+        file = program.file(frame.f_code.co_filename)
+        values = frame.f_globals | dict(frame.f_locals)
         file.check(frame.f_code)
         *_, call = (file.node_at(position(*each)) for each in place.stack() if each[0] is frame.f_code)
         own = file.node_at(span_of(loop))
@@ -113,7 +115,8 @@ class DataCopy:
 
     def _sources(self, loop: Loop, loops_code: CodeType, values: dict[str, object]) -> list[ast.AST]:
         """Where the step reaches the data through a variable from outside the loop, or an attribute of one."""
-        program, bound = self._program, _stored_in([loop])
+        program = self._program
+        bound = _stored_in([loop])
         file = program.file_of(loop)
         sites = {run.place.call_site for trace in program.traces for run in trace.runs}
         stacks = ([code for code, _ in site.stack()] for site in sites)
@@ -124,7 +127,8 @@ class DataCopy:
                 trees[function] = {*bound, *code.co_varnames, *code.co_cellvars}
         found: dict[ast.AST, object] = {}
         for name in (each for tree, own in trees.items() for each in _names_in(tree) if each.id not in own):
-            user, value = program.parents[name], values.get(name.id)
+            user = program.parents[name]
+            value = values.get(name.id)
             is_attribute = (attribute := getattr(user, "attr", "")) in getattr(value, "__dict__", ())
             found[user if is_attribute else name] = vars(value)[attribute] if is_attribute else value
         readers = (each for each in found if not _reads_no_value(program.parents[each]))
@@ -153,7 +157,8 @@ class DataCopy:
 
     def _copies(self, holders: dict[str, object], body: list[ast.stmt]) -> list[Edit]:
         """Gives the statements their own copy of what these variables hold."""
-        program, (name, value) = self._program, next(iter(holders.items()))
+        program = self._program
+        (name, value) = next(iter(holders.items()))
         if self._count_in(list(holders.values())) == 1 and (edits := self._clone(name, value, body)):
             return edits
         contents = BatchContents.of(list(holders.values()))

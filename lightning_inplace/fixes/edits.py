@@ -84,7 +84,8 @@ def edited(content: bytes, edits: Iterable[Edit]) -> bytes:
         line, last_line, column, end_column = edit.span
         return starts[line - 1] + column, starts[last_line - 1] + end_column
 
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for edit in sorted(dict.fromkeys(edits), key=lambda edit: (range_of(edit), edit.nesting)):
         start, end = range_of(edit)
         if start < done:

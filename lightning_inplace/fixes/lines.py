@@ -64,7 +64,8 @@ def detached(file: str, expression: ast.expr, value: object = None) -> list[Edit
     """`value` is what the expression stands for, if that is known."""
     before, after = around_to_detach(value)
     if not before and not isinstance(expression, _TAKES_AN_ATTRIBUTE):
-        before, after = "(", f"){after}"
+        before = "("
+        after = f"){after}"
     return wrapped(file, expression, before, after)
 
 
@@ -92,7 +93,8 @@ def with_keyword(file: str, call: ast.Call, name: str, value: str = "True") -> E
 def without_keyword(file: str, call: ast.Call, keyword: ast.keyword) -> Edit:
     arguments = _arguments_of(call)
     index = arguments.index(keyword)
-    start, end = (keyword.lineno, keyword.col_offset), _end_of(keyword)
+    start = (keyword.lineno, keyword.col_offset)
+    end = _end_of(keyword)
     if index + 1 < len(arguments):
         end = arguments[index + 1].lineno, arguments[index + 1].col_offset
     elif index:

@@ -43,7 +43,8 @@ def loop_over(program: Program, modules: Collection[str], action: str, sightings
 
 def _holders(program: Program, module: str, sightings: list[Sighting]) -> Iterator[tuple[ast.stmt, str]]:
     """The statements that give a model with this module in it to an attribute or a variable, with that one's name."""
-    names, inner = program.names, module
+    names = program.names
+    inner = module
     while (owner := names.parent_name(inner)) is not None:
         init = init_code_of(type(names.module(owner)))
         with suppress(Unprovable):

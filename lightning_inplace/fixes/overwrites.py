@@ -46,12 +46,14 @@ class Hazard:
     @property
     def covering_module(self) -> str | None:
         """The innermost module whose `forward` does the saving. A module's hooks run outside its own."""
-        place, call = self.place, self.place.call
+        place = self.place
+        call = self.place.call
         instructions = place.instructions
         while all(code.co_name != "forward" for code, _ in instructions):
             if call.parent is None:
                 return None
-            instructions, call = call.instructions, call.parent
+            instructions = call.instructions
+            call = call.parent
         return call.module.name if call.module.cls and call.path else None
 
 
@@ -59,7 +61,8 @@ class Overwrites:
     """Chooses the cheapest edit for a hazard that is sure to keep every forward value."""
 
     def __init__(self, program: Program, ownership: Ownership) -> None:
-        self.program, self._ownership = program, ownership
+        self.program = program
+        self._ownership = ownership
 
     def proved_for(self, hazard: Hazard) -> Candidate:
         ways = [self._out_of_place, self._clone_result, self._clone_operands, self._clone_before_write]
@@ -81,7 +84,9 @@ class Overwrites:
         return self._out_of_place(hazard) or self._clone_before_write(hazard, is_saved=False)
 
     def _out_of_place(self, hazard: Hazard) -> Candidate | None:
-        program, ownership, write = self.program, self._ownership, hazard.writes[0]
+        program = self.program
+        ownership = self._ownership
+        write = hazard.writes[0]
         node = program.node_of(write.place)
         runs = program.runs_at(node)
         traits = [run.traits for run in runs]
@@ -97,7 +102,8 @@ class Overwrites:
             return proved(OUT_OF_PLACE, spelling.expand(program, node, dtype_may_vary(node.value, program)))
         if not isinstance(node, ast.Call):
             return None
-        op, statement = write.place.op, program.parents[node]
+        op = write.place.op
+        statement = program.parents[node]
         if hasattr(functional, op) and (flag := inplace_argument(node, getattr(functional, op))):
             is_private = node.args and ownership.is_private(node.args[0])
             return proved(SET_FLAG, spelling.replace(program, flag, "False")) if is_private else None
@@ -120,14 +126,16 @@ class Overwrites:
         return proved(OUT_OF_PLACE, edits) if is_used and ownership.is_private(target) else None
 
     def _clone_result(self, hazard: Hazard) -> Candidate | None:
-        node, run = self._saver(hazard), hazard.run
+        node = self._saver(hazard)
+        run = hazard.run
         if node is None or run is None or run.last_serial is None or run.result is not hazard.storage:
             return None
         is_safe = hazard.writes[0].place.serial > run.last_serial and self._ownership.is_private(node)
         return proved(KEEP_A_COPY, spelling.clone(self.program, node)) if is_safe else None
 
     def _clone_operands(self, hazard: Hazard) -> Candidate | None:
-        program, node = self.program, self._saver(hazard)
+        program = self.program
+        node = self._saver(hazard)
         if node is None or hazard.run is None or self._may_be_recomputed(hazard):
             return None
         operands = program.carriers(node, hazard.run, hazard.storage) or []
@@ -165,7 +173,8 @@ class Overwrites:
         writers = [run for run in program.runs_at(node) if run.place.op != "__getitem__"]
         if node is None or not writers or not all(run.traits.copy_keeps_graph for run in writers):
             return None
-        statement, target = program.statement_of(node), getattr(node, "target", getattr(node, "func", node))
+        statement = program.statement_of(node)
+        target = getattr(node, "target", getattr(node, "func", node))
         while isinstance(target, (ast.Subscript, ast.Attribute)):
             target = target.value
         if not isinstance(target, ast.Name) or (is_saved and program.happens_within(hazard.place, statement)):

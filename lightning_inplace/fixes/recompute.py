@@ -11,7 +11,7 @@ from typing import Any
 from lightning_inplace.diagnosis.stale_path import StalePath, common_length
 from lightning_inplace.fixes import lines
 from lightning_inplace.fixes.edits import Edit
-from lightning_inplace.source.statements import Statement, key_of, loads_in, targets_of
+from lightning_inplace.source.statements import Statement, is_attribute, key_of, loads_in, targets_of
 from lightning_inplace.source.syntax import syntax_of
 from lightning_inplace.text import location
 
@@ -84,7 +84,8 @@ def end_of_update(failed: Statement, key: str = "") -> Statement:
 
 def edits_for(path: StalePath, forward: Forward, changes: Sequence[Edit] = (), may_move: bool = True) -> list[Edit]:
     """Runs the statements at the anchor, with `changes` made in them. Empty if they cannot run there."""
-    first, anchor = forward.statements[0], forward.anchor
+    first = forward.statements[0]
+    anchor = forward.anchor
     units = _with_their_inputs(_units_of(path, forward), forward)
     is_at_home = first.body is anchor.body
     changes = [*changes, *([] if is_at_home else _self_renamed(units, forward))]
@@ -140,7 +141,7 @@ def _with_their_inputs(units: list[ast.stmt], forward: Forward) -> list[ast.stmt
         for unit in reversed(later):
             wanted = (wanted - _written(unit)) | _read(unit)
         # Away from home, the function's own variables must come along as well.
-        lacking = {key for key in wanted if key in overwritten or not (is_at_home or key.startswith("."))}
+        lacking = {key for key in wanted if key in overwritten or not (is_at_home or is_attribute(key))}
         is_local = isinstance(first.body, ast.FunctionDef) or _written(statement) & overwritten
         if _written(statement) & lacking and is_local and not _is_in(statement, units):
             units.append(statement)  # type: ignore[arg-type]
@@ -149,7 +150,8 @@ def _with_their_inputs(units: list[ast.stmt], forward: Forward) -> list[ast.stmt
 
 def _needless(units: list[ast.stmt], forward: Forward) -> list[ast.stmt]:
     """The statements whose results nothing reads before the anchor."""
-    first, anchor = forward.statements[0], forward.anchor
+    first = forward.statements[0]
+    anchor = forward.anchor
     is_at_home = first.body is anchor.body
     branches = [each for each in anchor.around if isinstance(each, ast.If) and each is not anchor.node]
     point = anchor.span[1] + 1 if forward.is_after else anchor.span[0]
@@ -176,7 +178,8 @@ def _needless(units: list[ast.stmt], forward: Forward) -> list[ast.stmt]:
 
 def _header_of(unit: ast.stmt, forward: Forward) -> str:
     """Its `with` line, such as that of autocast, unless the anchor is under that too."""
-    first, anchor = forward.statements[0], forward.anchor
+    first = forward.statements[0]
+    anchor = forward.anchor
     blocks = (each for each in ast.walk(first.body) if isinstance(each, ast.With) and lines.encloses(each, unit))
     own = [each for each in blocks if each not in anchor.around]
     return linecache.getline(first.file, own[-1].lineno).strip() if own else ""

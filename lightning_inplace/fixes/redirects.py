@@ -58,7 +58,8 @@ class Redirects:
         self._running = {program.node_run_by(frame) for each in sightings for frame in each.frames}
 
     def of(self, write: Write, hazards: list[Hazard]) -> list[Candidate]:
-        program, sightings = self._program, self.sightings_of(write)
+        program = self._program
+        sightings = self.sightings_of(write)
         found = []
         with suppress(Unprovable):
             for edits, modules in islice(likely_flags(program, write), _MOST_FLAGS * write.by_module_flag):
@@ -87,7 +88,8 @@ class Redirects:
         return [each for each in self._sightings if each.place.key[:2] == write.place.key[:2]]
 
     def _forms(self, node: Node, write: Write, sightings: list[Sighting], has_saves: bool) -> Iterator[_Form]:
-        program, target = self._program, target_of(node, write.place.op)
+        program = self._program
+        target = target_of(node, write.place.op)
         statement = program.statement_of(node)
         holder = _holder(target, sightings)
         if write.weights and isinstance(holder, ast.Attribute):  # a module's parameter cannot be bound to a result
@@ -137,12 +139,14 @@ class Redirects:
     def _call(
         self, call: ast.Call, write: Write, target: ast.expr | None, holder: ast.expr | None, may_widen: bool
     ) -> _Form | None:
-        program, op = self._program, write.place.op
+        program = self._program
+        op = write.place.op
         callee = getattr(call.func, "attr", "")
         out = next((each for each in call.keywords if each.arg == "out"), None)
         summary = OUT_OF_PLACE
         if write.by_argument and (flag := inplace_argument(call, getattr(functional, op, None))):
-            summary, edits = SET_FLAG, spelling.replace(program, flag, "False")
+            summary = SET_FLAG
+            edits = spelling.replace(program, flag, "False")
         elif out is not None and call.args:
             edits = spelling.drop_keyword(program, call, out)
         elif callee == op and hasattr(Tensor, op[:-1]) and op.endswith("_"):

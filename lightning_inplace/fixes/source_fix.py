@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from lightning_inplace.fixes.by_hand import instructions_for
+from lightning_inplace.fixes.by_hand import as_script, instructions_for
 from lightning_inplace.fixes.data import MAY_BE_DATA, DataCopy
 from lightning_inplace.fixes.edits import Candidate, Edit, OverlapError, Problem, edited
 from lightning_inplace.fixes.overwrites import SET_FLAG, TO_A_COPY, Hazard, Overwrites, joined, proved
@@ -71,7 +71,8 @@ class SourceFix:
             self._traces.append(trace)
         program = Program(self._names, [trace])
         for rule, fault in faults:
-            save, write = fault.save, next(iter(fault.writes), None)
+            save = fault.save
+            write = next(iter(fault.writes), None)
             mended = self._mended.setdefault(rule, _Mended(replace(fault, node=None)))
             if save is None or write is None:
                 continue
@@ -164,16 +165,17 @@ class SourceFix:
         program = Program(self._names, self._traces)
         modules = self._needless_flags(program, Ownership(program), rules)
         switched = {rule for rule in self._flagged(rules) if rule.write.module in modules}
-        return instructions_for([*rules, *on_data], set(filter(self._is_saved_in_hook, rules)), switched, self._names)
+        saved_in_hooks = set(filter(self._is_saved_in_hook, rules))
+        return as_script(instructions_for([*rules, *on_data], saved_in_hooks, switched, self._names))
 
     def _without_edit(self, rule: Rule, unproved: list[Rule]) -> str:
         """`copy_saved_tensors` is spelt out only if that one call covers every fault of the line."""
         if self._may_write_to_data(rule):
             return _DATA_OR_STATE
         alike = [each for each in unproved if (each.site.file, each.site.line) == (rule.site.file, rule.site.line)]
-        lines = instructions_for(alike, set(filter(self._is_saved_in_hook, alike)), set(), self._names)
-        is_one_call = len(lines) == 2 and not any(line.startswith("#") for line in lines)  # with its import
-        way = f" `{lines[1].partition('  #')[0]}` keeps every alias as it is." if is_one_call else ""
+        calls = instructions_for(alike, set(filter(self._is_saved_in_hook, alike)), set(), self._names)
+        is_one_call = len(calls) == 1 and calls[0].copies_saves
+        way = f" `{calls[0].code}` keeps every alias as it is." if is_one_call else ""
         return f"no edit to these lines is sure to keep every value, as other code may hold the tensor.{way}"
 
     def _may_write_to_data(self, rule: Rule) -> bool:
@@ -208,7 +210,9 @@ class SourceFix:
     def _proved_for(
         self, rule: Rule, overwrites: Overwrites, switched: Collection[str], refused: set[Spot]
     ) -> Candidate:
-        program, module, mended = overwrites.program, rule.write.module, self._mended[rule]
+        program = overwrites.program
+        module = rule.write.module
+        mended = self._mended[rule]
         by_flag = mended.write is not None and mended.write.by_module_flag
         obstacle = None
         if by_flag and module in switched:

@@ -51,7 +51,8 @@ def expand(program: Program, statement: ast.AugAssign, keep_dtype: bool) -> list
     operator = _AUGMENTED.match(_around(program, statement.target)[1])
     if operator is None:
         raise Unprovable(f"the edit does not fit the layout of {short_path(program.file_of(statement).path)}")
-    value, end = statement.value, start + operator.end()
+    value = statement.value
+    end = start + operator.end()
     target = text_of(program, statement.target)
     is_product = isinstance(value, ast.BinOp) and isinstance(value.op, _PRODUCTS)
     binds_tighter = isinstance(value, (*_ATOMS, ast.Constant)) or (is_product and operator[1] in (b"+", b"-"))
@@ -81,15 +82,18 @@ def insert_after(program: Program, statement: ast.stmt, lines: list[str]) -> lis
     """A tab in `lines` stands for one level of the file's indentation."""
     last = span_of(statement)[1]
     end = len(program.file_of(statement).lines[last - 1].encode())
-    margin, level = _margin(program, statement), _level(program, statement)
+    margin = _margin(program, statement)
+    level = _level(program, statement)
     text = "".join(f"\n{margin}" + line.replace("\t", level) for line in lines)
     return [_edit(program, statement, (last, last, end, end), text, 1)]
 
 
 def put_under(program: Program, statements: list[ast.stmt], head: str) -> list[Edit]:
     """Makes a block of consecutive statements, under a line such as `with torch.no_grad():`."""
-    first, file = statements[0], program.file_of(statements[0])
-    margin, level = _margin(program, first), _level(program, first)
+    first = statements[0]
+    file = program.file_of(statements[0])
+    margin = _margin(program, first)
+    level = _level(program, first)
     numbers = [each for each in range(first.lineno, span_of(statements[-1])[1] + 1) if file.lines[each - 1].strip()]
     edits = [_edit(program, first, (first.lineno, first.lineno, 0, 0), f"{margin}{head}\n")]
     return edits + [_edit(program, first, (number, number, 0, 0), level) for number in numbers]

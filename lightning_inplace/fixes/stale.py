@@ -20,7 +20,7 @@ from lightning_inplace.fixes.edits import Candidate, Edit, Problem
 from lightning_inplace.fixes.recompute import Forward, edits_for, end_of_update, forwards_of
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.report import Cure
-from lightning_inplace.source.statements import Statement, holders_of, key_of, uses_of
+from lightning_inplace.source.statements import Statement, holders_of, is_attribute, key_of, uses_of
 from lightning_inplace.source.syntax import syntax_of
 from lightning_inplace.text import location
 from lightning_inplace.tracking.positions import span_of
@@ -108,7 +108,8 @@ def _detached_at_use(path: StalePath) -> Iterator[Candidate]:
     stepped = weight_ids(stepped_since(path.graph, path.stale, path.ledger))
     waiting = set(map(id, path.graph.weights.values())) & path.cut.trained - stepped
     for each in (path, StalePath(path.staleness, path.graph, boundary, path.live, path.ledger)):
-        graph, edges = each.graph, each.cut.edges
+        graph = each.graph
+        edges = each.cut.edges
         learners = set(map(id, graph.weights_in(graph.below(graph.roots, without=edges))))
         if not learners or (waiting and waiting.isdisjoint(learners) and not _repeats_an_update(path)):
             continue  # the loss would be left with nothing to train
@@ -141,7 +142,7 @@ def _detached_earlier(path: StalePath) -> Iterator[Candidate]:
     used = []
     for statement in others:  # another method reaches the value only through an attribute
         is_at_home = any(statement.body is line.body for line in computing)
-        in_reach = {key for key in keys if is_at_home or key.startswith(".")}
+        in_reach = {key for key in keys if is_at_home or is_attribute(key)}
         used += [(statement, expression) for expression in uses_of(in_reach, statement.node)]
     losers = path.live.networks_of(graph.weights_in(graph.below(path.stale)))
     yield _detaching(path, used, f"The earlier loss no longer trains {losers}, and only this one does.")
@@ -211,7 +212,8 @@ def _recomputed(path: StalePath) -> Iterator[Candidate]:
         yield _recomputing(path, f"{verb.format(_names(forward))} {forward.where}", edits)
     # After `value = next_value`, the line to repeat is the one that gave `value` its first value, before the loop.
     for use in path.uses[:1] if path.cut.is_from_earlier_batch else ():
-        anchor, key = use.statement, key_of(use.expressions[0])
+        anchor = use.statement
+        key = key_of(use.expressions[0])
         assignments = (
             each for each in ast.walk(anchor.body) if isinstance(each, ast.Assign) and each.lineno < anchor.span[0]
         )
@@ -289,29 +291,24 @@ def _spoilers_moved(path: StalePath) -> Iterator[Candidate]:
     ):
         start -= 1
     backward = failed.beside(_beside(failed, spoilers[0]))
-    moves = [
-        (units, backward, f"move `{ast.unparse(spoilers[0].node)}` to after the backward pass"),
+    only_the_step = f"move `{ast.unparse(spoilers[0].node)}` to after the backward pass"
+    moves: list[tuple[list[ast.stmt], Statement, list[Edit], str]] = [
+        (units, backward, [], only_the_step),
         (
             [*block[start : block.index(units[0])], *units],
             end_of_update(backward),
+            [],
             f"move the update of `{ast.unparse(spoilers[0].node)}` to after this one",
         ),
     ]
     if restriction := _restricted_to_its_own(path, backward):
-        moves.insert(1, (units, backward, f"{moves[0][2]}, and pass `inputs` to that"))
-    for moved, anchor, summary in moves:
+        moves.insert(1, (units, backward, restriction, f"{only_the_step}, and pass `inputs` to that"))
+    for moved, anchor, other_edits, summary in moves:
         if all(lines.has_own_lines(failed.file, each) for each in (*moved, anchor.node)):
             insertion = lines.inserted_after(
                 failed.file, anchor.node, [lines.text_of(failed.file, each) for each in moved]
             )
-            yield Candidate(
-                summary,
-                (
-                    *(lines.deleted(failed.file, each) for each in moved),
-                    insertion,
-                    *(restriction if "`inputs`" in summary else ()),
-                ),
-            )
+            yield Candidate(summary, (*(lines.deleted(failed.file, each) for each in moved), insertion, *other_edits))
 
 
 def _restricted_to_its_own(path: StalePath, backward: Statement) -> list[Edit]:

@@ -37,7 +37,8 @@ def argument_edit(program: Program, rule: Rule, switched: set[Spot]) -> list[Edi
     if len(nodes) != 1:
         raise Unprovable("the call was not seen here, or its line has several")
     (node,) = nodes
-    value, runs = inplace_argument(node, getattr(functional, rule.write.op, None)), program.runs_at(node)
+    value = inplace_argument(node, getattr(functional, rule.write.op, None))
+    runs = program.runs_at(node)
     if value is None or not runs or not hasattr(functional, rule.write.op):
         raise Unprovable("the call's inplace argument is not on its line")
     if any(Spot.of(run.place) not in switched for run in runs):
@@ -79,7 +80,8 @@ def constructor_edits(program: Program, name: str, switched: Collection[str], ca
 
 def likely_flags(program: Program, write: Write) -> Iterator[tuple[list[Edit], set[str]]]:
     """Each argument that may have set the writing module's flag, switched off, with the modules that it may rule."""
-    names, name = program.names, write.place.module
+    names = program.names
+    name = write.place.module
     cls = names.class_of(name)
     callers = [code.co_filename for code, _ in write.place.stack()]
     files = [each for each in dict.fromkeys([*callers, *loaded_files()]) if is_users(each)]
@@ -113,7 +115,8 @@ def _may_be_built_by(name: str, calls: list[Construction], names: Names, files: 
             {(call.file, span_of(call.node)) for call in own} & {(call.file, span_of(call.node)) for call in calls}
         )
     # It came from an argument or a base class, say. That can be one of these calls only if their file had a hand in it.
-    edited, builder = {call.file for call in calls}, builder_of(name, names)
+    edited = {call.file for call in calls}
+    builder = builder_of(name, names)
     while builder is not None:
         inits = map(init_code_of, type(names.module(builder)).__mro__)
         if any(init is not None and init.co_filename in edited for init in inits):

@@ -24,7 +24,8 @@ def diff_of(changes: dict[str, tuple[bytes, bytes]]) -> Diff:
     """`changes` has each file's content before and after."""
     files = {Path(path).resolve(): contents for path, contents in changes.items()}  # git follows no symbolic link
     root = os.path.commonpath([root_of(path) for path in changes])
-    content, text = b"", ""
+    content = b""
+    text = ""
     for file, (old, new) in sorted(files.items()):
         name = file.relative_to(root).as_posix()
         end = "\t\n" if " " in name else "\n"

@@ -16,7 +16,8 @@ def after_import(names: Sequence[str], callback: Callable[[], None]) -> None:
 
 class _Finder:
     def __init__(self, names: Sequence[str], callback: Callable[[], None]) -> None:
-        self._names, self._callback = names, callback
+        self._names = names
+        self._callback = callback
         self._is_loading = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -27,7 +28,8 @@ class _Finder:
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later_finders)), None)
         if spec is None or spec.loader is None:
             return None
-        loader, execute = spec.loader, spec.loader.exec_module
+        loader = spec.loader
+        execute = spec.loader.exec_module
 
         def execute_and_call_back(module: ModuleType) -> None:
             del loader.exec_module

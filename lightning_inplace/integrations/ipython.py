@@ -17,7 +17,9 @@ REPORT_VARIABLE = "inplace_report"
 
 
 class _CellTracker(Tracker):
-    _FRONT_END = FrontEnd("%%inplace --fix", "%%inplace --steps {0} would track it.", ignore_option="--ignore {0}")
+    _FRONT_END = FrontEnd(
+        "%%inplace --fix", "%%inplace --steps {0} would track it.", ignore_option="--ignore {0}", shows_report=True
+    )
 
 
 @magics_class

@@ -73,7 +73,8 @@ class Loop(Listener):
         self.run = Run(environment.with_gate(options), model, replace(front_end, open_publisher=open_publisher), [self])
         self.is_idle = True  # nothing has happened that is worth a report
         # A milestone is the end of a backward pass or of an optimizer's step.
-        self._milestones = self._serial_at_milestone = 0
+        self._milestones = 0
+        self._serial_at_milestone = 0
         self.backward_passes = 0
         self._visits: dict[Call, int] = {}  # each way that a module was called in this batch, with the milestones then
         self._stepped: dict[int, int] = {}  # each optimizer that stepped in this batch, with the backward passes then
@@ -96,8 +97,11 @@ class Loop(Listener):
         self._begin_batch(start=None, begins_update=True)
 
     def close(self, error: BaseException | None) -> None:
-        run, fault, notes = self.run, fault_behind(error), []
-        was_tracking, is_empty = run.phase is Phase.TRACKING, self._is_empty()
+        run = self.run
+        fault = fault_behind(error)
+        notes = []
+        was_tracking = run.phase is Phase.TRACKING
+        is_empty = self._is_empty()
         if error is None and not is_empty:
             run.pause()
             try:
@@ -138,8 +142,10 @@ class Loop(Listener):
             self._note_pass_with_no_optimizer(backward)
 
     def between_operations(self) -> None:
-        run, ledger = self.run, self.run.records.ledger
-        start, self._start_after_pass = self._start_after_pass, None
+        run = self.run
+        ledger = self.run.records.ledger
+        start = self._start_after_pass
+        self._start_after_pass = None
         if start is not None:
             interception = run.recorders.interception
             if interception and not interception.is_trapping and (self._stepped or run.phase is Phase.INSPECTING):
@@ -148,7 +154,8 @@ class Loop(Listener):
         elif run.phase is Phase.TRACKING and ledger.serial - ledger.batch_start > _LONGEST_BATCH:
             start = ledger.serial - _LONGEST_BATCH // 2
             if all(save.serial > start for save in ledger.saves.newest_first()):
-                stepped, self._stepped = self._stepped, {}  # so that the phase stays
+                stepped = self._stepped
+                self._stepped = {}  # so that the phase stays
                 self._next_batch(start)
                 self._stepped = stepped
 
@@ -171,7 +178,8 @@ class Loop(Listener):
         return new_publisher(dirpath, default_folder, rank)
 
     def _note_pass_with_no_optimizer(self, backward: BackwardPass) -> None:
-        ledger, is_tracking = self.run.records.ledger, self.run.phase is Phase.TRACKING
+        ledger = self.run.records.ledger
+        is_tracking = self.run.phase is Phase.TRACKING
         self._awaits_step = True
         self._has_backward = True
         if next_node_number() == self._node_at_pass:  # it is one more pass through the same graphs
@@ -228,7 +236,9 @@ class Loop(Listener):
             self._begin_batch(start, completes_step)
 
     def _begin_batch(self, start: int | None, begins_update: bool) -> None:
-        self._visits, self._stepped, self._has_backward = {}, {}, False
+        self._visits = {}
+        self._stepped = {}
+        self._has_backward = False
         self.run.begin_batch(start=start, begins_update=begins_update)
         self.run.intercept(observers=() if self._has_optimizer else [self._writes_by_hand])
 

@@ -42,7 +42,8 @@ class Tracker:
         self._loop = Loop(
             Options(steps=steps, watch=watch, ignore=patterns_of(ignore), **options), model, self._FRONT_END
         )
-        self._is_running, self._thread = False, 0
+        self._is_running = False
+        self._thread = 0
 
     @property
     def report(self) -> Report:
@@ -55,7 +56,8 @@ class Tracker:
         if environment.is_trial():
             return self
         try:
-            self._is_running, self._thread = True, get_ident()
+            self._is_running = True
+            self._thread = get_ident()
             end_listeners.append(self._hear_of_inner_run)
             self._loop.open()
         except BaseException:  # Ctrl-C, after which `__exit__` would not be called

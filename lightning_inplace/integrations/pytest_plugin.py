@@ -48,7 +48,8 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def inplace(request: pytest.FixtureRequest) -> object:
     """Tracks the test's body. Its `report` holds the faults so far, and the figures of the batches that have ended."""
-    tracked = _running[request.node] = _tracked(request.node, _marked_options(request.node), profile=True)
+    tracked = _tracked(request.node, _marked_options(request.node), profile=True)
+    _running[request.node] = tracked
     return tracked.tracker
 
 
@@ -79,7 +80,8 @@ def _tracked(item: pytest.Item, marked: dict[str, Any], profile: bool) -> Tracke
 
 @pytest.hookimpl(hookwrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
-    tracked, flag = _running.pop(item, None), item.config.getoption("inplace_tracking", None)
+    tracked = _running.pop(item, None)
+    flag = item.config.getoption("inplace_tracking", None)
     try:
         marked = _marked_options(item)
         is_wanted = marked.get("enabled", tracked is not None or flag or item.config.getini("inplace"))
@@ -115,7 +117,8 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     from lightning_inplace.text import plural, printable
 
     failures: defaultdict[str, list[str]] = defaultdict(list)
-    gaps, expected = failures.copy(), failures.copy()
+    gaps = failures.copy()
+    expected = failures.copy()
     for report in sorted(reports, key=lambda each: each.nodeid):
         for line in report.inplace["findings"]:
             # A test may expect the error, and then its fault is no failure.

@@ -52,7 +52,8 @@ class TrackedTest:
 
     def begin(self) -> None:
         _exempt_from_blanket_filter()
-        self._show_warning, warnings.showwarning = warnings.showwarning, self._note_warning
+        self._show_warning = warnings.showwarning
+        warnings.showwarning = self._note_warning
         self.tracker.__enter__()
 
     def end(self, error: BaseException | None) -> BaseException | None:

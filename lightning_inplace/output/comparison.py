@@ -242,14 +242,16 @@ def _totals(before: Report, after: Report, fair: _Fair) -> list[Total]:
 
 
 def _layers(before: Report, after: Report, fair: _Fair) -> list[LayerChange]:
-    old, new = _by_name(before.layers, after.layers), _by_name(after.layers, before.layers)
+    old = _by_name(before.layers, after.layers)
+    new = _by_name(after.layers, before.layers)
 
     def class_before(name: str) -> str:
         first, second = (layers.get(name, Layer(name)).module_class for layers in (old, new))
         return first if second and first != second else ""
 
     def weight(name: str) -> tuple[float, ...]:
-        first, second = old.get(name, Layer(name)), new.get(name, Layer(name))
+        first = old.get(name, Layer(name))
+        second = new.get(name, Layer(name))
         own_ms = second.own_forward_ms + second.own_backward_ms - first.own_forward_ms - first.own_backward_ms
         return (
             bool(class_before(name)),
@@ -284,9 +286,11 @@ def _by_name(layers: list[Layer], others: list[Layer]) -> dict[str, Layer]:
 
 
 def _change(before: object, after: object, figure: str, is_fair: bool) -> Change:
-    old, new = getattr(before, figure, None), getattr(after, figure, None)
+    old = getattr(before, figure, None)
+    new = getattr(after, figure, None)
     if figure.endswith("_ms") and isinstance(
         before or after, Layer
     ):  # a pass that never ran is stored as taking no time
-        old, new = old or None, new or None
+        old = old or None
+        new = new or None
     return Change(old, new, new - old if is_fair and old is not None and new is not None else None)

@@ -38,7 +38,8 @@ class EventFile:
             self.flush()
 
     def flush(self) -> None:
-        events, self._pending = self._pending, []
+        events = self._pending
+        self._pending = []
         self._flushed_at = monotonic()
         if not events:
             return

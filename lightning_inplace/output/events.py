@@ -53,7 +53,8 @@ class EventLog:
         self._writer: Callable[[], FileWriter]
         self._own_file: EventFile | None = None
         if sink is None:
-            self._own_file = own_file = EventFile(logdir)
+            own_file = EventFile(logdir)
+            self._own_file = own_file
             self._writer = lambda: own_file
         else:
             self._writer = sink
@@ -74,7 +75,8 @@ class EventLog:
         is_plain = diff == report.diff.encode(errors="surrogateescape")
         diff_base64 = "" if is_plain else base64.b64encode(diff).decode()
         self._announcement = replace(self._announcement, diff_base64=diff_base64, folder=folder)
-        writer, now = self._writer(), time()
+        writer = self._writer()
+        now = time()
         self._announce(writer, step, now)
         # A record at step 0 evicts all that its tag had, so the Text tab shows only the present.
         writer.add_summary(changed, 0, now)
@@ -104,7 +106,8 @@ class EventLog:
             for figure, tag in self._charts.get(layer.name, ()):
                 if (value := getattr(layer, figure)) is not None:
                     add(tag=tag, simple_value=value)
-        writer, now = self._writer(), time()
+        writer = self._writer()
+        now = time()
         if not self._announced:
             self._announce(writer, step, now)
         writer.add_summary(summary, step, now)

@@ -77,7 +77,8 @@ class Folder:
             return False
         archives = (f"{self.path}/{name}" for name in _names_in(self.path) if name.startswith("earlier_"))
         own = next((archive for archive in archives if self.marker in _names_in(archive)), None)
-        self.path, self.is_shared = own or _claim_first(_archives_in(self.path), self.marker), False
+        self.path = own or _claim_first(_archives_in(self.path), self.marker)
+        self.is_shared = False
         return True
 
 
@@ -96,7 +97,8 @@ def claim_folder(dirpath: str | None, beside: str) -> Folder:
     if any(name > marker for name in markers):
         return Folder(path, marker, is_shared=True)  # the newer run does the tidying
     older = [name for name in markers if name < marker]
-    files, events = _files_in(path)[0], _events_in(path)
+    files = _files_in(path)[0]
+    events = _events_in(path)
     if files or events:
         archive = _claim_first(_archives_in(path), min(older, default=_new_marker()))
         for name, content in (files | events).items():

@@ -56,7 +56,8 @@ def saving_lines(memory: Memory, savings: list[Saving]) -> list[str]:
 
 def out_of_memory_notice(report: Report, where: str, report_path: str | None) -> str:
     """`where` is the line that asked for the memory."""
-    memory, lines = report.memory, [f"out of memory{where and f' at {where}'}"]
+    memory = report.memory
+    lines = [f"out of memory{where and f' at {where}'}"]
     if memory is None or not memory.ran_out:
         lines.append("This batch's memory was not measured.")
     else:

@@ -96,7 +96,8 @@ def _title(finding: Finding) -> str:
 
 
 def _lines_of(finding: Finding) -> list[str]:
-    conflict, tensor = finding.first, finding.first.tensor
+    conflict = finding.first
+    tensor = finding.first.tensor
     lines = []
     for line in conflict.story:
         lines += [f"  {line.label:<8} {location(line.frame)}", *_underlined(line.frame, line.remark)]
@@ -117,7 +118,8 @@ def _lines_of(finding: Finding) -> list[str]:
 
 
 def _advice_on(finding: Finding, offer: str) -> list[str]:
-    conflict, lines = finding.first, []
+    conflict = finding.first
+    lines = []
     if conflict.possible:
         lines += labelled("note", "backward stopped before it came to this tensor, and might never read it")
     lines += labelled("fix", conflict.advice)

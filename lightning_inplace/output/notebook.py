@@ -10,7 +10,8 @@ from lightning_inplace.text import printable
 
 _MOST_LAYERS = 12
 _COLOURS: dict[str, str] = {Status.FAILED: "#d93025", Status.WARNED: "#e8a000"}
-_GOOD, _UNSURE = "#1e8e3e", "#888"
+_GOOD = "#1e8e3e"
+_UNSURE = "#888"
 
 
 def report_html(report: Report) -> str:
@@ -19,15 +20,14 @@ def report_html(report: Report) -> str:
     parts = [
         f'<p style="border-left: 4px solid {colour}; padding-left: 8px"><b>{_text(summary.headline(report))}</b></p>'
     ]
-    for title, lines in summary.sections(report).items():
-        if title == "Findings":
-            parts.append(
-                _section(title, _block(describe(report.conflicts, with_states=True).split("\n")), is_open=True)
-            )
-        elif title.startswith("Heaviest layers"):
-            parts.append(_section(title, _table(tables.heaviest_rows(report, _MOST_LAYERS)), is_open=True))
+    for section in summary.sections(report):
+        if section.topic is summary.Topic.FINDINGS:
+            body = _block(describe(report.conflicts, with_states=True).split("\n"))
+        elif section.topic is summary.Topic.LAYERS:
+            body = _table(tables.heaviest_rows(report, _MOST_LAYERS))
         else:
-            parts.append(_section(title, _block(lines), is_open=not title.startswith("In-place audit")))
+            body = _block(section.lines)
+        parts.append(_section(section.title, body, is_open=section.topic is not summary.Topic.AUDIT))
     if report.diff:
         parts.append(_section("fix.diff", _block(report.diff.expandtabs(4).splitlines()), is_open=True))
     # The classes keep MathJax from reading a `$` in the user's code as mathematics.

@@ -10,7 +10,7 @@ from lightning_inplace.output import terminal
 from lightning_inplace.output.memory_text import growth_lines
 from lightning_inplace.output.message import describe, patch_text
 from lightning_inplace.report import Conflict, Patch, Report, Status
-from lightning_inplace.text import plural, printable, short_path
+from lightning_inplace.text import location, plural, printable, short_path
 
 
 def say(text: str) -> None:
@@ -47,6 +47,11 @@ def repair_notice(conflicts: list[Conflict], patches: list[Patch], report_path: 
     lines.append("  The step has the gradient of its forward pass as written, and training goes on.")
     lines += [f"  report   {short_path(report_path)}"] if report_path else []
     return "\n".join([*lines, *(f"  {printable(line)}" for line in remedy)])
+
+
+def brief_repair_notice(patches: list[Patch]) -> str:
+    lines = dict.fromkeys(location(patch.site) for patch in patches)
+    return f"repaired the write at {', '.join(lines)}, and training goes on"
 
 
 def apply_command(root: str, diff_path: str) -> str:

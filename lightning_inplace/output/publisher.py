@@ -70,7 +70,9 @@ class Publisher:
         return written
 
     def _write_charts(self) -> None:
-        due, self._uncharted, self._charted_at = self._uncharted, [], monotonic()
+        due = self._uncharted
+        self._uncharted = []
+        self._charted_at = monotonic()
         for log in self._logs:
             with logging_io_errors("write to TensorBoard"):
                 log.choose_layers(due[-1][0] if due else [])
@@ -81,7 +83,8 @@ class Publisher:
 def _event_logs(folder: Folder | None, sink: Callable[[], "FileWriter"] | None, to_both: bool) -> list["EventLog"]:
     from lightning_inplace.output.events import EventLog
 
-    logs, run_id = [], uuid.uuid4().hex
+    logs = []
+    run_id = uuid.uuid4().hex
     if folder is not None and (sink is None or to_both):
         logs.append(EventLog(folder.current_path, None, Announcement(run_id)))
     if sink is not None:

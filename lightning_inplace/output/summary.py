@@ -1,5 +1,8 @@
 """What `print(report)` shows. Its length does not grow with the model."""
 
+from dataclasses import dataclass
+from enum import Enum, auto
+
 from lightning_inplace.output import tables
 from lightning_inplace.output.comparison import TIME_PARTS, standing
 from lightning_inplace.output.findings import Finding, fold
@@ -15,8 +18,23 @@ _MOST_SAVINGS = 3
 _MOST_AUDIT_ITEMS = 8
 
 
+class Topic(Enum):
+    """The sections that a notebook draws in a way of its own."""
+
+    FINDINGS = auto()
+    LAYERS = auto()
+    AUDIT = auto()
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    lines: list[str]
+    topic: Topic | None = None
+
+
 def summarize(report: Report) -> str:
-    blocks = ["\n  ".join([title, *lines]) for title, lines in sections(report).items()]
+    blocks = ["\n  ".join([section.title, *section.lines]) for section in sections(report)]
     return "\n\n".join([headline(report), *blocks])
 
 
@@ -25,29 +43,30 @@ def headline(report: Report) -> str:
     return f"In-place report: {standing(report)}{tracked}"
 
 
-def sections(report: Report) -> dict[str, list[str]]:
-    """The lines under each title that has any."""
+def sections(report: Report) -> list[Section]:
+    """The sections that have any lines."""
     findings = fold(report.conflicts)
     found = [line for finding in findings[:_MOST_ITEMS] for line in finding_lines(finding)]
     note_lines = [printable(line) for note in report.notes[:_MOST_ITEMS] for line in note.split("\n")]
     attempts = [] if report.solutions else report.attempts
-    every_section = {
-        "Error": [printable(line) for line in report.error.splitlines()[:1]],
-        "Findings": found + tables.left_out(findings, _MOST_ITEMS, "more finding"),
-        "Edits that solve has run": [line for each in report.solutions for line in _solution_lines(each)],
-        "Edits that it has tried": [printable(f"{each.edit}: {each.result}") for each in attempts[:_MOST_ATTEMPTS]],
-        "Patches": tables.patch_lines(report.patches, _MOST_ITEMS),
-        "A step's time": _time_lines(report.step_time) if report.step_time else [],
-        "Memory": memory_lines(report.memory) if report.memory else [],
-        "What would lower the peak (each by itself)": _saving_lines(report),
-        f"Heaviest layers (of {len(report.layers):,}; per batch, children left out)": _layer_lines(report),
-        f"In-place audit ({_audit_share(report)})": tables.audit_lines(
-            report, _MOST_AUDIT_ITEMS, only_what_matters=True
-        ),
-        "Not checked": [printable(gap) for gap in report.unchecked],
-        "Notes": note_lines + tables.left_out(report.notes, _MOST_ITEMS, "more note"),
-    }
-    return {title: lines for title, lines in every_section.items() if lines}
+    tried = [printable(f"{each.edit}: {each.result}") for each in attempts[:_MOST_ATTEMPTS]]
+    audit = tables.audit_lines(report, _MOST_AUDIT_ITEMS, only_what_matters=True)
+    layers_title = f"Heaviest layers (of {len(report.layers):,}; per batch, children left out)"
+    every_section = [
+        Section("Error", [printable(line) for line in report.error.splitlines()[:1]]),
+        Section("Findings", found + tables.left_out(findings, _MOST_ITEMS, "more finding"), Topic.FINDINGS),
+        Section("Edits that solve has run", [line for each in report.solutions for line in _solution_lines(each)]),
+        Section("Edits that it has tried", tried),
+        Section("Patches", tables.patch_lines(report.patches, _MOST_ITEMS)),
+        Section("A step's time", _time_lines(report.step_time) if report.step_time else []),
+        Section("Memory", memory_lines(report.memory) if report.memory else []),
+        Section("What would lower the peak (each by itself)", _saving_lines(report)),
+        Section(layers_title, _layer_lines(report), Topic.LAYERS),
+        Section(f"In-place audit ({_audit_share(report)})", audit, Topic.AUDIT),
+        Section("Not checked", [printable(gap) for gap in report.unchecked]),
+        Section("Notes", note_lines + tables.left_out(report.notes, _MOST_ITEMS, "more note")),
+    ]
+    return [section for section in every_section if section.lines]
 
 
 def _audit_share(report: Report) -> str:

@@ -99,7 +99,8 @@ def audit_lines(report: Report, most: int, only_what_matters: bool = False) -> l
     groups = [group for group in every if not only_what_matters or _matters(group, report)]
     lines = []
     for group in groups[:most]:
-        entry, built = group.first, group.first.site.built
+        entry = group.first
+        built = group.first.site.built
         state = "safe" if entry.safe else "UNSAFE" if entry.checked else "?"
         lines.append(
             f"{state:6}  {site_heading(entry.site, group.modules)}" + (f", set at {location(built)}" if built else "")
@@ -114,7 +115,8 @@ def audit_lines(report: Report, most: int, only_what_matters: bool = False) -> l
 
 def in_place_effect(group: AuditGroup) -> str:
     """Against the same sites out of place."""
-    saved, ms = group.peak_bytes_saved, group.ms_saved
+    saved = group.peak_bytes_saved
+    ms = group.ms_saved
     if saved is None:
         return f"it spares an allocation of {size(group.spared_bytes)}" if group.spared_bytes else ""
     peak = (
@@ -126,7 +128,8 @@ def in_place_effect(group: AuditGroup) -> str:
 
 def _matters(group: AuditGroup, report: Report) -> bool:
     """With no peak to compare with, every site might."""
-    memory, step = report.memory, report.whole_step
+    memory = report.memory
+    step = report.whole_step
     if not group.first.safe or memory is None or step is None:
         return True
     moves_peak = (

@@ -20,7 +20,12 @@ _NARROWEST = 40
 _SOURCE_INDENT = 6
 _LABEL = re.compile(r"  (?=[a-z][a-z \d]{7} \S)[a-z]+(?: at| \d)? +")
 _CARETS = re.compile(r"( +)(\^+)(?: (.*))?")
-_BOLD, _RED, _GREEN, _YELLOW, _BLUE, _CYAN = "1", "1;31", "1;32", "1;33", "1;34", "1;36"
+_BOLD = "1"
+_RED = "1;31"
+_GREEN = "1;32"
+_YELLOW = "1;33"
+_BLUE = "1;34"
+_CYAN = "1;36"
 # As in rustc's errors: red for the line at fault, blue for those that explain it, and green for the way out.
 _STYLES = {
     **dict.fromkeys(["written", "unseen", "freed", "changed", "failed", "also at", "refused"], _RED),

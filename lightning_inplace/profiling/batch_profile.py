@@ -61,8 +61,10 @@ class BatchProfile(Observer):
     """
 
     def __init__(self, ledger: Ledger, root: Path, clock: Clock, in_forward: bool) -> None:
-        self._ledger, self._clock = ledger, clock
-        self._root = self._path = root
+        self._ledger = ledger
+        self._clock = clock
+        self._root = root
+        self._path = root
         self._unseen_births: dict[Storage, int] = {}  # the outputs of compiled code, with their serial numbers
         self._first_serial = self._ledger.serial + 1
         self._is_setting_up = not root  # a plain loop may first make its data set, which is no part of the batch
@@ -120,7 +122,8 @@ class BatchProfile(Observer):
         tally.calls += 1
         if allocated is not None:
             tally.allocated_bytes = (tally.allocated_bytes or 0) + (self._clock.allocated() or 0) - allocated
-        output_bytes, counted = 0, []
+        output_bytes = 0
+        counted = []
         for tensor in tensors_in(result):
             storage = self._storage_of_output(tensor, args)
             if storage not in counted and self._unseen_births.get(storage, storage.born) >= first_serial:
@@ -143,7 +146,8 @@ class BatchProfile(Observer):
         self._switch_to(call.path[:-1])
 
     def finished(self, operation: Operation, result: object) -> None:
-        place, name = operation.place, operation.op.name
+        place = operation.place
+        name = operation.op.name
         self._is_setting_up &= place.end_node == place.first_node
         if self._is_setting_up:
             self._first_serial = self._ledger.serial + 1
@@ -226,12 +230,14 @@ class BatchProfile(Observer):
                 if tally.allocated_bytes is not None:
                     layer.allocated_bytes = (layer.allocated_bytes or 0) + tally.allocated_bytes
         for name, layer in layers.items():
-            layer.saved_bytes, layer.own_saved_bytes = sum(kept[name].values()), sum(own_kept[name].values())
+            layer.saved_bytes = sum(kept[name].values())
+            layer.own_saved_bytes = sum(own_kept[name].values())
         in_call_order = dict.fromkeys((*self._root, *self._paths))
         return {name: layers[name] for name in in_call_order if name in layers}, layers[None]
 
     def _add_up(self) -> None:
-        switches, self._switches = self._switches, self._switches[-1:]
+        switches = self._switches
+        self._switches = self._switches[-1:]
         durations = self._clock.durations([switch[0] for switch in switches])
         for (_, path, backward, pattern), duration in zip(switches, durations, strict=False):
             if path is not None:
@@ -262,7 +268,8 @@ class BatchProfile(Observer):
             self._switch_to(path)
 
     def _mark_last_output(self, path: Path) -> None:
-        tensor, self._last_output = self._last_output() if self._last_output else None, None
+        tensor = self._last_output() if self._last_output else None
+        self._last_output = None
         if tensor is not None and self._marks_left and (node := node_of(tensor)) is not None:
             self._marks_left -= 1
             node.register_prehook(partial(self._reached, path))

@@ -27,7 +27,10 @@ class Checkpoints:
     """`runs` is each module's calls in the measured batch."""
 
     def __init__(self, timeline: Timeline, trace: Trace, names: Names, runs: dict[str, list[ModuleRun]]) -> None:
-        self._timeline, self._trace, self._names, self._runs = timeline, trace, names, runs
+        self._timeline = timeline
+        self._trace = trace
+        self._names = names
+        self._runs = runs
         self._overwritten_reads = sorted(timeline.overwritten_reads)
         self.obstacle = cache(self._obstacle)
 
@@ -35,7 +38,8 @@ class Checkpoints:
         """Modules to checkpoint together: the blocks of a stack, all of a class, or the blocks side by side."""
         groups: defaultdict[tuple[object, ...], list[str]] = defaultdict(list)
         for name in candidates:
-            root, cls = self._ancestors(name)[-1], self._names.class_of(name)
+            root = self._ancestors(name)[-1]
+            cls = self._names.class_of(name)
             groups[root, family_of(name), cls].append(name)
             if (module := self._names.module(name)) is not None and next(module.children(), None) is not None:
                 groups[root, cls].append(name)
@@ -106,7 +110,8 @@ class Checkpoints:
 
     def _obstacle(self, name: str) -> str:
         """Why the module may not be checkpointed. A checkpoint reads its inputs and runs it again in backward."""
-        module, last_writes = self._names.module(name), self._timeline.last_writes
+        module = self._names.module(name)
+        last_writes = self._timeline.last_writes
         if module is None:
             return "no longer exists"
         if any(map(has_forward_hooks, module.modules())):

@@ -61,10 +61,16 @@ class Footprint(Observer):
         self.timeline = Timeline()
         self.forward_phase = "forward"  # or "validation"
         self.obstacle = ""  # why the timeline is not to be used
-        self._points, self._blocks = self.timeline.points, self.timeline.blocks
+        self._points = self.timeline.points
+        self._blocks = self.timeline.blocks
         self._unburied: dict[Storage, Block] = {}
         self._deaths: list[Block] = []
-        self._live = self._activations = self._gradients = self._state = self._counted_at = self._newest_node = 0
+        self._live = 0
+        self._activations = 0
+        self._gradients = 0
+        self._state = 0
+        self._counted_at = 0
+        self._newest_node = 0
         # For each storage from before the batch: its size, and the parts of it that were used.
         self._older: dict[Storage, tuple[int, list[tuple[int, int, int]]]] = {}
         self._first_uses: dict[Storage, int] = {}  # of each weight, by node
@@ -118,7 +124,9 @@ class Footprint(Observer):
         elif self._window is None and self._open_runs and self._open_runs[-1].call is call:
             self._side_effects.leaving(self._open_runs[-1], args)
             run = self._open_runs.pop()
-            run.end_point, run.end_node, run.end_serial = len(self._points), next_node_number(), self._ledger.serial + 1
+            run.end_point = len(self._points)
+            run.end_node = next_node_number()
+            run.end_serial = self._ledger.serial + 1
             run.outputs = [self._ledger.storage_of(tensor) for tensor in tensors_in(result)]
             if result is not None:  # else it has raised
                 self.timeline.runs.append(run)
@@ -179,7 +187,9 @@ class Footprint(Observer):
     def finished(self, operation: Operation, result: object) -> None:
         if self._window is not None or not self._has_begun or self.obstacle or operation.op is BACKWARD:
             return
-        place, outputs, before = operation.place, tensors_in(result, depth=2), self._activations
+        place = operation.place
+        outputs = tensors_in(result, depth=2)
+        before = self._activations
         for tensor, storage in zip(outputs, operation.outputs, strict=False):
             self._note_new(tensor, storage, operation.serial - 1, is_activation=has_history(tensor))
         if self._points:
@@ -210,7 +220,8 @@ class Footprint(Observer):
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         if self._window not in (None, _IN_OPTIMIZER) or not self._has_begun or self.obstacle:
             return
-        was_open, live = self._window is _IN_OPTIMIZER, self._live
+        was_open = self._window is _IN_OPTIMIZER
+        live = self._live
         allocated = self._close_with_point("optimizer", ()) if was_open else 0
         self._count_holdings()
         if id(optimizer) not in self._known_optimizers:  # what state it had already has been there all along
@@ -219,7 +230,8 @@ class Footprint(Observer):
             for point in self._points:
                 point.optimizer_bytes += earlier
                 if self._allocator.allocated() is None:
-                    point.start, point.highest = point.start + earlier, point.highest + earlier
+                    point.start = point.start + earlier
+                    point.highest = point.highest + earlier
         if self._points and self._points[-1].phase == "optimizer":
             point = self._points[-1]
             point.optimizer_bytes = self._state
@@ -307,12 +319,15 @@ class Footprint(Observer):
         self._start = known if total is None else total - own_bytes(self._holdings.device)
         self._window = owner
         if len(self._points) > _MOST_POINTS:
-            self._window, self.obstacle = None, _TOO_LONG
+            self._window = None
+            self.obstacle = _TOO_LONG
         elif not self._allocator.open():
-            self._window, self.obstacle = None, self._allocator.why_closed
+            self._window = None
+            self.obstacle = self._allocator.why_closed
 
     def _close_window(self) -> list[Stretch]:
-        stretches, self._window = self._allocator.close(), None
+        stretches = self._allocator.close()
+        self._window = None
         if not stretches:
             self.obstacle = self._allocator.why_closed
         return stretches
@@ -328,15 +343,18 @@ class Footprint(Observer):
         return stretches[-1].last if stretches else 0
 
     def _close_backward(self, path: tuple[str, ...]) -> None:
-        stretches, first = self._close_window(), len(self._points)
+        stretches = self._close_window()
+        first = len(self._points)
         # Backward runs from the newest node down. So a node is done with once an older one has begun.
         oldest_begun = list(accumulate((NEVER if each.node == NO_NODE else each.node for each in stretches), min))
 
         def done_with(node: int) -> int:
             return bisect_right(oldest_begun, -node, key=lambda number: -number)
 
-        freed, gained = [0] * (len(stretches) + 1), [0] * (len(stretches) + 1)
-        activations, gradients = self._activations, self._gradients
+        freed = [0] * (len(stretches) + 1)
+        gained = [0] * (len(stretches) + 1)
+        activations = self._activations
+        gradients = self._gradients
         for block in self._bury():
             block.died = first + done_with(block.oldest_saver)
             freed[block.died - first] += block.nbytes if block.is_activation else 0
@@ -344,9 +362,11 @@ class Footprint(Observer):
             if weight.grad is not None:
                 made_at = done_with(self._first_uses.get(self._ledger.storage_of(weight), 0))
                 gained[max(made_at - 1, 0)] += sum(self._holdings.sizes([weight.grad]).values())
-        self._awaiting_gradient, level = [], self._start
+        self._awaiting_gradient = []
+        level = self._start
         for stretch, less, more in zip(stretches, freed, gained, strict=False):
-            activations, gradients = activations - less, gradients + more
+            activations = activations - less
+            gradients = gradients + more
             maker = bisect_left(self._node_paths, stretch.node + 1, key=lambda entry: entry[0]) - 1
             # The nodes that checkpointing makes in backward are newer than all, and count with the one that runs them.
             path = self._node_paths[maker][1] if maker >= 0 and stretch.node < self._newest_node else path
@@ -364,13 +384,18 @@ class Footprint(Observer):
         """Code that runs while the error is handled meets it again, and is not where the memory ran out."""
         error = sys.exc_info()[1]
         if error is not None and id(error) != self._latest_error and is_out_of_memory(error):
-            self._latest_error, self.timeline.failed_point = id(error), len(self._points) - 1
+            self._latest_error = id(error)
+            self.timeline.failed_point = len(self._points) - 1
 
     def _count_holdings(self) -> None:
         """A block that has become a gradient or an optimizer's state counts as that from now on."""
-        gradients, state = self._holdings.gradients(), self._holdings.state_of(self._holdings.optimizers())
-        self._gradients, self._state = sum(gradients.values()), sum(state.values())
-        self._has_begun, self._counted_at, self._newest_node = True, len(self._points), next_node_number()
+        gradients = self._holdings.gradients()
+        state = self._holdings.state_of(self._holdings.optimizers())
+        self._gradients = sum(gradients.values())
+        self._state = sum(state.values())
+        self._has_begun = True
+        self._counted_at = len(self._points)
+        self._newest_node = next_node_number()
         self._deaths += [block for block in self._living() if id(block()) in gradients or id(block()) in state]
         self._bury()
 
@@ -384,8 +409,12 @@ class Footprint(Observer):
 
     def _add_block(self, storage: Storage, nbytes: int, is_activation: bool) -> Block:
         # The callback is not written in Python, because Ctrl-C is lost if it arrives inside one.
-        block = self._blocks[storage] = self._unburied[storage] = Block(storage(), self._deaths.append)
-        block.storage, block.nbytes, block.is_activation = storage, nbytes, is_activation
+        block = Block(storage(), self._deaths.append)
+        self._blocks[storage] = block
+        self._unburied[storage] = block
+        block.storage = storage
+        block.nbytes = nbytes
+        block.is_activation = is_activation
         block.born = len(self._points) - (1 if self._window is None else 0)
         self._live += nbytes
         self._activations += nbytes if is_activation else 0

@@ -43,11 +43,13 @@ class History:
         self._batches.update([*layers, None])
         self._has_succeeded = not failed
         for layer in (*layers.values(), whole) if failed else ():
-            layer.backward_ms = layer.own_backward_ms = 0.0
+            layer.backward_ms = 0.0
+            layer.own_backward_ms = 0.0
         for name, layer in layers.items():
             earlier = self._layers[name]
             if earlier:
-                layer.module_class, layer.parameter_bytes = earlier[-1].module_class, earlier[-1].parameter_bytes
+                layer.module_class = earlier[-1].module_class
+                layer.parameter_bytes = earlier[-1].parameter_bytes
                 layer.own_parameter_bytes = earlier[-1].own_parameter_bytes
             elif (module := self._names.module(name)) is not None:
                 layer.module_class = type(module).__name__

@@ -20,7 +20,8 @@ class Holdings:
     """What the run's models and optimizers hold on one device, whenever it is asked."""
 
     def __init__(self, ledger: Ledger, names: Names) -> None:
-        self._ledger, self._names = ledger, names
+        self._ledger = ledger
+        self._names = names
         self.device = torch.device("cpu")
 
     def main_device(self) -> torch.device | None:

@@ -46,7 +46,9 @@ def keepers_in(
     keepers.sort(key=lambda keeper: -len(keeper.tensors))
     others = (frame for frame in frames if not (is_users(frame.f_code.co_filename) or is_ours(frame.f_code)))
     keepers.append(Keeper(None, _tensors_of([list(variables_of(frame).values()) for frame in others])))
-    recorded, visited, counted = _recorded_saves(ledger), set[Any](), set[int]()
+    recorded = _recorded_saves(ledger)
+    visited = set[Any]()
+    counted = set[int]()
 
     def uncounted(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
         found = {key: tensor for tensor in tensors if (key := id(raw_storage(tensor))) not in counted}

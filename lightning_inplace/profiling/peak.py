@@ -41,10 +41,15 @@ class Peak:
     """Measures each batch of the first two steps. After those, only one that is likely to be worse, and a few more."""
 
     def __init__(self, ledger: Ledger, names: Names) -> None:
-        self._ledger, self._names, self._holdings = ledger, names, Holdings(ledger, names)
+        self._ledger = ledger
+        self._names = names
+        self._holdings = Holdings(ledger, names)
         self.footprint: Footprint | None = None
         self._earlier: Footprint | None = None
-        self._step = self._batches = self._most_saved_bytes = self._most_measured_saved_bytes = 0
+        self._step = 0
+        self._batches = 0
+        self._most_saved_bytes = 0
+        self._most_measured_saved_bytes = 0
         self._most_input = InputSize()
         self._is_due = False
         self._live_bytes = 0  # the most that a measured batch began with
@@ -76,8 +81,10 @@ class Peak:
         is_sampled = step >= max(2 * self._step, DEFAULT_STEPS)
         if is_early or is_larger or holds_more or is_sampled or self._is_due:
             self._live_bytes = max(live_bytes, self._live_bytes)
-            self._most_input, self._is_due = InputSize(*map(max, sizes)), False
-            self._step, self._batches = step, self._batches + 1
+            self._most_input = InputSize(*map(max, sizes))
+            self._is_due = False
+            self._step = step
+            self._batches = self._batches + 1
             self.footprint = Footprint(self._ledger, self._names, self._holdings, self._earlier)
 
     def note_saved_bytes(self, nbytes: int) -> None:
@@ -96,23 +103,27 @@ class Peak:
         self.footprint = None
 
     def end(self, trace: Trace, has_compiled_code: bool, ran_out: bool) -> None:
-        footprint, self.footprint = self.footprint, None
+        footprint = self.footprint
+        self.footprint = None
         if footprint is None:
             return
         self._optimizers = len(self._holdings.optimizers())
-        timeline, device = footprint.close(), self._holdings.device
+        timeline = footprint.close()
+        device = self._holdings.device
         obstacle = footprint.obstacle or (_COMPILED if has_compiled_code and device.type == "cpu" else "")
         if note := obstacle or (_SURVIVED if timeline.failed_point >= 0 and not ran_out else ""):
             self._notes[note] = None
         has_moved = self._holdings.main_device() not in (None, device)
         if obstacle or has_moved or not timeline.points or (ran_out and timeline.failed_point < 0):
             return
-        self._earlier, timeline.ran_out = footprint, ran_out
+        self._earlier = footprint
+        timeline.ran_out = ran_out
         if has_compiled_code:
             timeline.count_unseen_as_activations()
         self._uncharted_bytes = max(timeline.peak_bytes(), self._uncharted_bytes or 0)
         if ran_out or self.memory is None or timeline.peak_bytes() > self.memory.peak_bytes:
-            self._worst, self.memory = (timeline, trace), self._memory_of(timeline)
+            self._worst = (timeline, trace)
+            self.memory = self._memory_of(timeline)
 
     def step_ended(self) -> None:
         """For each tracked step, measured or not."""
@@ -132,12 +143,14 @@ class Peak:
 
     def take_latest_bytes(self) -> int | None:
         """The peak of the batches that were measured since the last call."""
-        latest, self._uncharted_bytes = self._uncharted_bytes, None
+        latest = self._uncharted_bytes
+        self._uncharted_bytes = None
         return latest
 
     def work_out_savings(self, layers: list[Layer]) -> None:
         """A model that is local to a function is gone before the run ends. Then an earlier batch's savings stand."""
-        worst, self._worst = self._worst, None
+        worst = self._worst
+        self._worst = None
         if worst is not None and self.memory is not None:
             self.gains = InPlaceGains(worst[0])
             if self._names.roots() or not self._savings:

@@ -62,7 +62,8 @@ class Profiler:
         return [self.timer] if self.peak.footprint is None else [self.timer, self.peak.footprint]
 
     def pause(self, succeeded: bool) -> None:
-        profile, self._profile = self._profile, None
+        profile = self._profile
+        self._profile = None
         if profile is None and self.peak.footprint is None:
             return
         with without_function_modes(), self._gaps.guarding(_TASK):
@@ -90,11 +91,13 @@ class Profiler:
             self.peak.discard()
 
     def fill_in(self, report: Report) -> None:
-        report.layers, report.whole_step = self._history.layers(), self._history.whole_step()
+        report.layers = self._history.layers()
+        report.whole_step = self._history.whole_step()
         report.peak_allocated_bytes = self._clock.peak_allocated()
         report.step_time = self.timer.medians()
         report.input_shape = self._input_shape
-        report.memory, report.savings = self.peak.memory, self.peak.savings(report.layers)
+        report.memory = self.peak.memory
+        report.savings = self.peak.savings(report.layers)
 
     def _note_part(self, part: Part) -> None:
         if self._profile is not None:

@@ -40,8 +40,11 @@ class Savings:
         self, timeline: Timeline, trace: Trace, names: Names, layers: list[Layer], gains: InPlaceGains
     ) -> None:
         self._gains = gains
-        self._timeline, self._names, self._what_if = timeline, names, WhatIf(timeline)
-        self._trace, self._forward_ms = trace, {layer.name: layer.forward_ms for layer in layers}
+        self._timeline = timeline
+        self._names = names
+        self._what_if = WhatIf(timeline)
+        self._trace = trace
+        self._forward_ms = {layer.name: layer.forward_ms for layer in layers}
         self._least = LEAST_SHARE_OF_PEAK * timeline.peak_bytes()
         self._runs: defaultdict[str, list[ModuleRun]] = defaultdict(list)
         for run in timeline.runs:
@@ -55,7 +58,8 @@ class Savings:
         for saving in (each for each in best if each.action == "checkpoint"):
             unreached = self._checkpoints.unreached(saving.modules)
             saving.modules = [*saving.modules, *unreached]
-            edits, cls = self._checkpoints.edits(saving.modules), self._class_of(saving.modules)
+            edits = self._checkpoints.edits(saving.modules)
+            cls = self._class_of(saving.modules)
             saving.advice = self._checkpoints.advice(saving.modules, edits, unreached)
             built = self._building_lines(saving.modules, cls) if cls and not edits else []
             saving.lines = built or self._checkpoints.calling_lines(saving.modules)
@@ -74,7 +78,8 @@ class Savings:
     def _checkpointed(self, candidates: list[str]) -> Iterator[Saving]:
         for names in self._checkpoints.groups(candidates):
             if (saved := self._what_if.checkpointed(self._runs_of(names))) >= self._least:
-                extra_ms, cls = sum(self._forward_ms.get(name, 0.0) for name in names), self._class_of(names)
+                extra_ms = sum(self._forward_ms.get(name, 0.0) for name in names)
+                cls = self._class_of(names)
                 yield Saving("checkpoint", names, saved, cls.__name__ if cls else "", extra_ms)
 
     def _in_place(self) -> Iterator[Saving]:
@@ -117,7 +122,8 @@ class Savings:
 
     def _ran_safely_for_flag(self, name: str, cls: type) -> bool:
         """Nothing else has saved its input, and nothing writes to its output, which it would then have saved."""
-        module, timeline = self._names.module(name), self._timeline
+        module = self._names.module(name)
+        timeline = self._timeline
         if module is None or type(module) is not cls or module.inplace:
             return False
         if cls is nn.Dropout and any(device.type == "cuda" for device in self._names.devices()):

@@ -38,7 +38,10 @@ class SideEffects:
     """Sets `side_effect` on the calls that have one. `open_runs` is the calls under way, which the caller keeps."""
 
     def __init__(self, ledger: Ledger, names: Names, timeline: Timeline, open_runs: list[ModuleRun]) -> None:
-        self._ledger, self._names, self._timeline, self._open_runs = ledger, names, timeline, open_runs
+        self._ledger = ledger
+        self._names = names
+        self._timeline = timeline
+        self._open_runs = open_runs
         self._before: dict[ModuleRun, tuple[dict[str, Any], dict[str, object]]] = {}
         self._reads: defaultdict[Storage, list[int]] = defaultdict(list)  # by serial number
         # For each call that awaits backward: its module's settings afterwards, and the calls around it.
@@ -55,7 +58,8 @@ class SideEffects:
     def before_backward(self) -> None:
         """A checkpoint would run each module as it is now."""
         self._check_arguments(list(self._arguments))
-        noted, self._settings = self._settings, []
+        noted = self._settings
+        self._settings = []
         present = {name: _settings_of(self._names.module(name)) for name in {name for name, _, _ in noted}}
         for name, settings, runs in noted:
             for run in runs if settings != present[name] else ():

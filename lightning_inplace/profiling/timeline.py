@@ -107,7 +107,8 @@ class Timeline:
     def parts_at(self, index: int) -> MemoryParts:
         """Within a backward pass, when a tensor comes or goes is an estimate. So each part is held to what is left."""
         point = self.points[index]
-        left, parts = max(point.highest + self.constant_bytes, 0), []
+        left = max(point.highest + self.constant_bytes, 0)
+        parts = []
         for nbytes in (self.parameter_bytes, point.optimizer_bytes, point.gradient_bytes, point.activation_bytes):
             parts.append(min(max(nbytes, 0), left))
             left -= parts[-1]
@@ -135,7 +136,8 @@ class Timeline:
 
     def thinned(self) -> list[MemoryParts]:
         """The highest point of each run of neighbours. An optimizer's step is too short to lose that way."""
-        stride, points = -(-len(self.points) // _MOST_POINTS_REPORTED), self.points
+        stride = -(-len(self.points) // _MOST_POINTS_REPORTED)
+        points = self.points
         chosen: dict[tuple[int, str], int] = {}
         for index, point in enumerate(points):
             key = index // stride, point.phase

@@ -19,7 +19,8 @@ class WhatIf:
     """Each method returns the bytes by which the peak would fall."""
 
     def __init__(self, timeline: Timeline) -> None:
-        self._timeline, self._points = timeline, timeline.points
+        self._timeline = timeline
+        self._points = timeline.points
         self._blocks = sorted(timeline.blocks.values(), key=lambda block: block.born)
         self._nodes = sorted((point.node, index) for index, point in enumerate(self._points) if point.node >= 0)
         # For each storage, the end of the last call of a module that took or returned it.
@@ -28,7 +29,8 @@ class WhatIf:
         }
 
     def checkpointed(self, runs: Iterable[ModuleRun]) -> int:
-        changes, recomputations = self._no_changes(), []
+        changes = self._no_changes()
+        recomputations = []
         for run in runs:
             backward = self._backward_of(run)
             if backward is None and not self._timeline.ran_out:
@@ -65,7 +67,8 @@ class WhatIf:
     def out_of_place(self, runs: Iterable[InPlaceRun]) -> int:
         changes = self._no_changes()
         for run in runs:
-            op, backward = run.place.op.rstrip("_"), self._backward_of(run.place)
+            op = run.place.op.rstrip("_")
+            backward = self._backward_of(run.place)
             begins, ends = backward or (NEVER, NEVER)
             if run.nbytes < run.whole_bytes or op == "__setitem":  # the whole is cloned, and the write stays
                 self._change(changes, run.point, run.point + 1, run.whole_bytes)
@@ -86,7 +89,8 @@ class WhatIf:
 
     def _backward_of(self, run: ModuleRun | Place) -> tuple[int, int] | None:
         """The first point at which backward runs one of its nodes, and the point after the last."""
-        first, end = bisect_left(self._nodes, (run.first_node,)), bisect_left(self._nodes, (run.end_node,))
+        first = bisect_left(self._nodes, (run.first_node,))
+        end = bisect_left(self._nodes, (run.end_node,))
         indices = [index for _, index in self._nodes[first:end]]
         return (min(indices), max(indices) + 1) if indices else None
 
@@ -107,7 +111,8 @@ class WhatIf:
             changes[end] -= nbytes
 
     def _fall(self, changes: list[int], added_points: list[tuple[int, int]]) -> int:
-        shifts, peak = list(accumulate(changes)), self._timeline.peak_index()
+        shifts = list(accumulate(changes))
+        peak = self._timeline.peak_index()
         levels = [point.highest + shift for point, shift in zip(self._points, shifts, strict=False)]
         if self._timeline.ran_out:  # what came before has fitted
             levels = [levels[peak]]

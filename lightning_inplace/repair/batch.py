@@ -26,7 +26,9 @@ class BatchContents:
 
     @classmethod
     def of(cls, batch: object) -> "BatchContents":
-        found, seen, pending = cls(), set(), [(batch, 0)]
+        found = cls()
+        seen = set()
+        pending = [(batch, 0)]
         while pending:
             value, depth = pending.pop()
             if id(value) in seen:

@@ -131,7 +131,8 @@ class DataSet:
                     variable.data = home
 
     def _protect(self, storage: Storage, writes: list[Write], fault: Fault) -> int:
-        line, untyped = writes[0].place.line_key, storage()
+        line = writes[0].place.line_key
+        untyped = storage()
         if untyped is None or (not storage.born and self._only_gets_new_tensors.get(line)):
             return 0
         iteration = None if self.is_in_step else iteration_of(writes[0].place, sys._getframe())
@@ -169,7 +170,8 @@ class DataSet:
     def _stays_in_one_place(self, line: object, entry: OldValues, untyped: Any, iteration: Iteration | None) -> bool:
         """A loop moves through its data, or fills its array anew. The same values in the same place may be state."""
         place = untyped.data_ptr(), entry.geometry
-        earlier, self._latest_slices[line] = self._latest_slices.get(line), (place, entry.values.read())
+        earlier = self._latest_slices.get(line)
+        self._latest_slices[line] = (place, entry.values.read())
         if earlier is None or earlier[0] != place or (iteration is not None and iteration.closure is not None):
             return False
         return torch.equal(earlier[1], entry.values.read())
@@ -193,7 +195,8 @@ class DataSet:
 
     def _entries_since(self, storage: Storage, writes: list[Write]) -> list[OldValues]:
         """From the first that these lines wrote in this step. Empty if one of the writes cannot be undone."""
-        log, lines = self._records.undo_log.on(storage), {write.place.line_key for write in writes}
+        log = self._records.undo_log.on(storage)
+        lines = {write.place.line_key for write in writes}
         if not {write.place for write in writes} <= {entry.place for entry in log}:
             return []
         start = min(self._last_backward + 1, *(write.place.serial for write in writes))
@@ -233,7 +236,8 @@ def _is_as_left(entry: OldValues, left: Tensor, untyped: object) -> bool:
 
 
 def _undo(entry: OldValues, untyped: object) -> None:
-    target, base = entry.target(), entry.base()
+    target = entry.target()
+    base = entry.base()
     if base is not None and has_history(base):  # the step has written an activation into it
         cut_history(base if target is None else target)
     if entry.geometry is None and target is not None:

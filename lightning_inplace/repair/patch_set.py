@@ -22,7 +22,8 @@ class PatchSet:
 
     def add(self, rule: Rule, extra_bytes: int = 0) -> None:
         if rule not in self.rules:
-            self.rules[rule] = self.uncommitted[rule] = extra_bytes
+            self.rules[rule] = extra_bytes
+            self.uncommitted[rule] = extra_bytes
             self.runs_eagerly |= rule.action == Action.RUN_EAGERLY
 
     def commit(self) -> None:

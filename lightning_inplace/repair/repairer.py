@@ -174,7 +174,8 @@ class Repairer(Intervention):
         fault = describe()
         if not is_patchable(fault) or not self._may_mend(fault):
             return None
-        tensor, overwrite = backup.read(), save.storage.overwrite
+        tensor = backup.read()
+        overwrite = save.storage.overwrite
         if overwrite is not None and overwrite.was_read_unchecked:
             save.obstacle = _READ_UNCHECKED
         elif save.has_other_history and torch.is_grad_enabled():
@@ -224,7 +225,8 @@ class Repairer(Intervention):
             cost.nbytes -= 0 if self._is_kept(storage) else nbytes
         for storage, (cost, nbytes) in self._results.items():
             cost.nbytes += nbytes if self._is_kept(storage) else 0
-        self._originals, self._results = {}, {}
+        self._originals = {}
+        self._results = {}
         # Each forward pass reads a leaf anew, so a read after this one is no sign that the write was needed.
         self._unwritten = {storage: kept for storage, kept in self._unwritten.items() if not kept[0].is_leaf}
 
@@ -311,7 +313,8 @@ class Repairer(Intervention):
             return False
         for restore in restorers:
             restore()
-        target, cost = operation.targets[0], Cost(0)
+        target = operation.targets[0]
+        cost = Cost(0)
         storage = self._ledger.storage_of(target)
         if is_write_to_a_piece(fault) and not fault.writes[0].to_leaf:
             _make_slice(target, storage)

@@ -42,7 +42,8 @@ def rule_for(fault: Fault, sites: Sites) -> Rule:
     """Only the first write matters: once the saved tensor is out of its way, it is out of the later ones' too."""
     save = fault.save
     place = fault.writes[0].place if fault.writes else fault.nearest
-    spot, site = Spot.of(place), sites.of(place)
+    spot = Spot.of(place)
+    site = sites.of(place)
     if save is None:
         is_slice = is_write_to_a_piece(fault) and not fault.writes[0].to_leaf
         return Rule((Action.COPY_VIEW if is_slice else Action.SWITCH_ARGUMENT).value, spot, site=site)

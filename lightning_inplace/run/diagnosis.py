@@ -31,7 +31,8 @@ def diagnose_failure(
     recorders: Recorders, sites: Sites, faults: list[Fault], torch_message: str, failed: FailedPass | None
 ) -> Evidence:
     """Completes the recorder's faults with those that only the graph shows. With none, the graph had been freed."""
-    records, evidence = recorders.records, Evidence(faults)
+    records = recorders.records
+    evidence = Evidence(faults)
     if records.level is not Level.TRACKED:
         records.names.refresh()
     if failed is None:

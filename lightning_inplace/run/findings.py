@@ -75,6 +75,7 @@ class Findings:
         self.patching = Patching(recorders, self.sites)
         self.report = Report(script=os.path.basename(sys.argv[0]) if sys.argv else "", has_ended=False)
         self.diff_bytes = b""
+        self.no_diff_note = ""
         self.conflicts: list[Conflict] = []
         self.new_in_batch: list[Conflict] = []
         self.unsent: list[Conflict] = []
@@ -128,7 +129,8 @@ class Findings:
 
     def error_for(self, evidence: Evidence, torch_message: str) -> InplaceError:
         """The error for a step that has failed. What was mended earlier in the same pass is part of the diagnosis."""
-        faults, is_new = evidence.faults, self.patching.is_new
+        faults = evidence.faults
+        is_new = self.patching.is_new
         mended = [
             repair.fault for repair in self._take_repairs() if repair.fault not in faults and is_new(repair.fault)
         ]
@@ -165,7 +167,8 @@ class Findings:
 
     def settle(self) -> None:
         """Brings the conflicts and the patches up to date. It raises if a repair must be refused after all."""
-        repairer, gaps = self._recorders.repairer, self._records.gaps
+        repairer = self._recorders.repairer
+        gaps = self._records.gaps
         for fault in self._recorders.lost_writes.take_faults():
             self._records.notice(fault)
         if not (self._records.silent_faults or repairer.repairs or self._raised):
@@ -177,8 +180,10 @@ class Findings:
             raise InplaceError("lightning-inplace could not check that its repair of this step is safe") from error
         if refused := [repair.fault for repair in repairer.repairs if repair.fault.obstacle and repair.fault.save]:
             raise self.explain(refused, _message_for(refused[0]), None)
-        silent, self._records.silent_faults = self._records.silent_faults, []
-        raised, self._raised = self._raised, []
+        silent = self._records.silent_faults
+        self._records.silent_faults = []
+        raised = self._raised
+        self._raised = []
         with gaps.guarding("diagnose a fault"):
             repaired = self._patch(self._take_repairs(), on_data)
             self._add([*raised, *self._conflicts_of(self._unreported(silent)), *repaired])
@@ -187,21 +192,24 @@ class Findings:
 
     def settle_late_repairs(self) -> None:
         """No tracked step has met them again."""
-        late, self.late_repairs = self.late_repairs, {}
+        late = self.late_repairs
+        self.late_repairs = {}
         for each in late.values():
             self.patching.add(each.rules, [])
             self._add(each.conflicts)
 
     def revise_advice(self) -> None:
         """The rest of the batch may have changed which edit is safe, and the advice must agree with the diff."""
-        faults, self._mended_in_batch = self._mended_in_batch, []
+        faults = self._mended_in_batch
+        self._mended_in_batch = []
         revised = {conflict.identity: conflict.advice for conflict in self._conflicts_of(faults)}
         for conflict in self.new_in_batch:
             conflict.advice = revised.get(conflict.identity, conflict.advice)
 
     def warn(self) -> None:
         """Apart from `settle`, since it raises in a strict run, or if the user has made warnings raise."""
-        conflicts, self._unwarned = open_silent(self._unwarned), []
+        conflicts = open_silent(self._unwarned)
+        self._unwarned = []
         if conflicts and (error := self.strict_error()) is not None:
             raise error
         for finding in fold(conflicts) if conflicts else ():
@@ -219,7 +227,9 @@ class Findings:
         return InplaceError(error_text(conflicts, "", [note], 0, self._offer), conflicts)
 
     def complete_report(self) -> Report:
-        report, recorders, late = self.report, self._recorders, self.late_repairs.values()
+        report = self.report
+        recorders = self._recorders
+        late = self.late_repairs.values()
         report.conflicts = distinct([*self.conflicts, *(each for one in late for each in one.conflicts), *self._raised])
         with self._records.gaps.guarding("complete its report"):
             late_rules = {rule: nbytes for each in late for rule, nbytes in each.rules.items()}
@@ -237,7 +247,8 @@ class Findings:
         return "" if self._options.fix else self._front_end.fix_option
 
     def _take_repairs(self) -> list[Repair]:
-        repairs, self._recorders.repairer.repairs = self._recorders.repairer.repairs, []
+        repairs = self._recorders.repairer.repairs
+        self._recorders.repairer.repairs = []
         return repairs
 
     def _add(self, found: list[Conflict]) -> None:
@@ -288,7 +299,8 @@ class Findings:
         return conflicts_of(faults, self.sites, self.when, self.rank, edits, cause)
 
     def _audit(self, conflicts: list[Conflict]) -> list[AuditEntry]:
-        uses, patches = self._recorders.uses.uses.values(), patches_of(self.patching.patches.rules)
+        uses = self._recorders.uses.uses.values()
+        patches = patches_of(self.patching.patches.rules)
         is_reliable = not self._records.gaps.records_are_unreliable
         gains = self._recorders.profiler.peak.gains
         return audit_of(uses, conflicts, patches, self.sites, is_reliable, self._options.check_silent, gains.of)

@@ -25,6 +25,7 @@ class FrontEnd:
         on_publish: Called with each report that is written, and the bytes of its diff.
         ignore_option: How to ignore a silent fault, with `{0}` for the pattern.
         repairer: The class that mends faults, if it is not the usual one.
+        shows_report: It displays the whole report at the end, so a repair needs only one line meanwhile.
     """
 
     fix_option: str
@@ -33,3 +34,4 @@ class FrontEnd:
     on_publish: Callable[[Report, bytes], None] = lambda report, diff: None
     ignore_option: str = 'ignore="{0}"'
     repairer: "type[Repairer] | None" = None
+    shows_report: bool = False

@@ -14,8 +14,6 @@ from lightning_inplace.run.ranks import Ranks
 if TYPE_CHECKING:
     from lightning_inplace.output.publisher import Publisher
 
-_NO_DIFF = "no fix.diff: "
-
 
 class Output:
     """Where one run's files go. In a job with several ranks, only the first writes, unless another fails.
@@ -43,7 +41,8 @@ class Output:
             self.withdraw()  # it may have begun before there was a group
 
     def withdraw(self) -> None:
-        publisher, self._publisher = self._publisher, None
+        publisher = self._publisher
+        self._publisher = None
         if publisher is not None and publisher.folder is not None:
             with logging_io_errors("tidy its folder"):
                 publisher.folder.release()
@@ -82,16 +81,22 @@ class Output:
 def publish_news(findings: Findings, output: Output) -> None:
     """Writes what the batch has found, and tells of any repair."""
     patches = findings.patching.patches
-    conflicts, findings.new_in_batch = findings.new_in_batch, []
+    conflicts = findings.new_in_batch
+    findings.new_in_batch = []
     new_patches = patches_of(patches.uncommitted)
     patches.commit()
-    no_diff_note = _update_diff(findings, output.front_end) if new_patches and output.is_writer else ""
+    if new_patches and output.is_writer:
+        _update_diff(findings, output.front_end)
     if not (conflicts or new_patches):
         return
     folder = output.write(findings)
     repaired = [conflict for conflict in conflicts if conflict.repaired]
-    if output.is_writer and repaired and new_patches:
-        remedy = no_diff_note.splitlines() or [f"diff     {_way_to_apply(findings.report.diff_root, folder)}"]
+    if not (output.is_writer and repaired and new_patches):
+        return
+    if output.front_end.shows_report:
+        notices.say(notices.brief_repair_notice(new_patches))
+    else:
+        remedy = findings.no_diff_note.splitlines() or [f"diff     {_way_to_apply(findings.report.diff_root, folder)}"]
         notices.say(notices.repair_notice(repaired, new_patches, report_in(folder), remedy))
 
 
@@ -109,19 +114,24 @@ def report_in(folder: str | None) -> str | None:
     return folder and f"{folder}/report.json"
 
 
-def _update_diff(findings: Findings, front_end: FrontEnd) -> str:
-    """Returns the note on why there is no diff, if so. An earlier one goes, since it would not cover the new patch."""
-    report, patching = findings.report, findings.patching
-    report.notes = [note for note in report.notes if not note.startswith(_NO_DIFF)]
+def _update_diff(findings: Findings, front_end: FrontEnd) -> None:
+    """Makes the diff, or the note on why there is none. An earlier one goes, since it would not cover the new patch."""
+    report = findings.report
+    patching = findings.patching
+    report.notes = [note for note in report.notes if note != findings.no_diff_note]
     diff = patching.diff()
     if not isinstance(diff, str):
-        report.diff, report.diff_root, findings.diff_bytes = diff.text, diff.root, diff.content
-        return ""
-    report.diff, findings.diff_bytes = "", b""
-    lines = [f"{_NO_DIFF}{diff}.", f"Keep {front_end.fix_option}, or do this before training:"]
-    note = "\n".join([*lines, *(f"  {line}" for line in patching.source_fix.instructions(patching.patches.rules))])
-    findings.add_notes([note])
-    return note
+        report.diff = diff.text
+        report.diff_root = diff.root
+        findings.diff_bytes = diff.content
+        findings.no_diff_note = ""
+        return
+    report.diff = ""
+    findings.diff_bytes = b""
+    lines = [f"no fix.diff: {diff}.", f"Keep {front_end.fix_option}, or do this before training:"]
+    lines += [f"  {line}" for line in patching.source_fix.instructions(patching.patches.rules)]
+    findings.no_diff_note = "\n".join(lines)
+    findings.add_notes([findings.no_diff_note])
 
 
 def _way_to_apply(root: str, folder: str | None) -> str:

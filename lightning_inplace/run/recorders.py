@@ -167,7 +167,8 @@ class Recorders:
             self._step_call = self._step_call or (frame and call)
         else:
             call = self._step_call
-        self.interception = self.latest = Interception(self.records, self.recorder, self.listeners, call, id(frame))
+        self.interception = Interception(self.records, self.recorder, self.listeners, call, id(frame))
+        self.latest = self.interception
         routing.set_level(self.interception, level)
         routing.start(self.interception)
         return self.interception

@@ -151,7 +151,8 @@ class Run:
         self, function: Callable[[], Any], batch: object, is_retry: bool = False, observers: Sequence[Observer] = ()
     ) -> StepResult:
         """Runs the model's own step. A retry is recorded in full in any phase, with compiled code run eagerly."""
-        recorders, result = self.recorders, StepResult()
+        recorders = self.recorders
+        result = StepResult()
         data_set = recorders.repairer.data_set
         is_eager = is_retry or self.findings.patching.patches.runs_eagerly
         try:
@@ -193,7 +194,8 @@ class Run:
         profiles: bool = True,
     ) -> None:
         """Intercepts what `frame` goes on to call, as closely as the phase says. `root` is the module that it is in."""
-        recorders, profiler = self.recorders, self.recorders.profiler
+        recorders = self.recorders
+        profiler = self.recorders.profiler
         if self.phase is Phase.WATCHING and not is_retry:
             recorders.watch(frame, root)
             return
@@ -217,7 +219,8 @@ class Run:
 
     def end_batch(self, completes_step: bool, is_empty: bool = False, step_label: int | None = None) -> None:
         """`step_label` is the step to file events under, if it is not the number of steps done."""
-        findings, phase = self.findings, self.phase
+        findings = self.findings
+        phase = self.phase
         self.steps_done += 1 if completes_step else 0
         self.output.step = self.steps_done if step_label is None else step_label
         is_polling = phase is Phase.WATCHING and self.ranks.is_due_to_poll()
@@ -295,7 +298,8 @@ class Run:
                 self.findings.settle_late_repairs()
 
     def _finish_batch(self, is_empty: bool, error: BaseException | None) -> None:
-        recorders, report = self.recorders, self.findings.report
+        recorders = self.recorders
+        report = self.findings.report
         if is_empty:
             recorders.profiler.discard()
         self._note_compiled_code()

@@ -43,10 +43,12 @@ class _Printer(Progress):
 
 def solve(script: Script, dirpath: str | None, timeout: float, applies: bool) -> int:
     """Returns the exit status."""
-    trials, printer = Trials(script, timeout), _Printer()
+    trials = Trials(script, timeout)
+    printer = _Printer()
     search = Search(trials, printer)
     versions: list[Version] = []
-    first, ending = Outcome(), "no edit has passed."
+    first = Outcome()
+    ending = "no edit has passed."
     _say(f"lightning-inplace: running {printable(script.target)} until it fails, for {timeout:g} seconds at most")
     try:
         first = search.diagnose(Version())
@@ -118,7 +120,9 @@ def _report_of(
     is_silent = bool(conflicts) and all(conflict.silent for conflict in conflicts)
     status = Status.WARNED if is_silent else Status.FAILED
     report = dataclasses.replace(first.report, conflicts=conflicts, patches=[], diff="", notes=[], has_ended=True)
-    report.status, report.error, report.attempts = status.value, first.error, search.attempts
+    report.status = status.value
+    report.error = first.error
+    report.attempts = search.attempts
     for name, version in zip(names, versions, strict=False):
         diff = version.diff()
         report.solutions.append(Solution(name, [step.summary for step in version.steps], _evidence(version), diff.text))

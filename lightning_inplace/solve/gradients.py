@@ -120,7 +120,8 @@ class Gradients:
         return (known.number, known.steps), sketch, sum(paths for paths, _ in known.sources.values()) % _MODULUS
 
     def _forget_if_zeroed(self, weight: Tensor) -> None:
-        known, gradient = self._weights.get(weight), weight.grad
+        known = self._weights.get(weight)
+        gradient = weight.grad
         if known is None or not known.sources:
             return
         # A write through `.data` moves no version, so the values are looked at after any step, too.

@@ -40,7 +40,8 @@ class Trials:
 
     def try_edit(self, version: Version) -> Outcome:
         """An edit may make the script hang, so it gets only a few times as long as any run has taken."""
-        timeout, self._timeout = self._timeout, min(self._timeout, _SLOWDOWN * self._longest + _SPARE_SECONDS)
+        timeout = self._timeout
+        self._timeout = min(self._timeout, _SLOWDOWN * self._longest + _SPARE_SECONDS)
         try:
             return self.run(version, Mode.TRACKED)
         finally:
@@ -80,7 +81,8 @@ class Judge:
 
     def judge(self, candidate: Candidate, record: Record, frozen: Callable[[], tuple[Record, Record]]) -> Judgement:
         """`frozen` gives the records of the reference and of the edit, with every step undone."""
-        reference, doubt = self.reference.record, candidate.doubt
+        reference = self.reference.record
+        doubt = candidate.doubt
         if candidate.control and not self._passes_control(candidate):
             doubt = _CONTROL
         elif candidate.control:

@@ -52,7 +52,8 @@ class Record:
 
 def difference(reference: Record, other: Record, of_graphs: bool) -> float:
     """The largest relative difference. An edit `of_graphs` must keep the paths, and any other edit the buffers."""
-    ours, theirs = reference.gradients, other.gradients
+    ours = reference.gradients
+    theirs = other.gradients
     common = ours.keys() & theirs.keys()
     if {weight for weight, _ in ours} != {weight for weight, _ in common}:
         return inf

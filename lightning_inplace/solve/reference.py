@@ -90,7 +90,8 @@ class Freezer(TorchDispatchMode):
 
     def after_step(self) -> None:
         """An optimizer may have a kernel of its own, whose writes are not seen."""
-        known, self._weights = self._weights, set()
+        known = self._weights
+        self._weights = set()
         for weight, values in self._before_steps.pop():
             weight.data.copy_(values)
         self._weights = known

@@ -186,7 +186,8 @@ class Search:
             judgement = Judgement(Verdict.CHOICE if candidate.doubt else Verdict.RUNS, candidate.doubt)
         else:
             judgement = fault.judge.judge(candidate, record, partial(self._frozen, fault, edited))
-        verdict, reason = judgement.verdict, judgement.reason
+        verdict = judgement.verdict
+        reason = judgement.reason
         if verdict is None:
             self._note(candidate, f"rejected: {reason}")
             return []
@@ -212,7 +213,8 @@ class Search:
 
     def _put_by(self, fault: _Fault, candidate: Candidate, edited: Version) -> None:
         """Of two edits that train alike, the first is enough."""
-        record, judge = self._record_of(fault, edited), fault.judge
+        record = self._record_of(fault, edited)
+        judge = fault.judge
         if judge is None or not any(judge.are_alike(each.record, record) for each in fault.choices):
             is_starving = judge is not None and starves(judge.reference.record, record)
             meaning = candidate.meaning + (" Some weights then get no gradient at all." if is_starving else "")

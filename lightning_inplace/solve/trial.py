@@ -246,7 +246,8 @@ class _TrackedTrial(_PlainTrial):
         return result
 
     def _begin_pass(self) -> None:
-        passes, request = self._outcome.passes, self._request
+        passes = self._outcome.passes
+        request = self._request
         self._note_repair()
         site = _users_lines()
         self._latest = _Window(site, passes, self._gradients.steps)

@@ -116,7 +116,9 @@ class _Flow:
     """Follows an expression in one file to the calls of one class that its value may hold."""
 
     def __init__(self, file: str, class_name: str) -> None:
-        self._file, self._class_name, self._tree = file, class_name, syntax_of(file)
+        self._file = file
+        self._class_name = class_name
+        self._tree = syntax_of(file)
         self._parents = {child: node for node in ast.walk(self._tree) for child in ast.iter_child_nodes(node)}
         self.scopes = sorted(
             (node for node in self._parents if isinstance(node, ast.FunctionDef)), key=lambda node: node.lineno

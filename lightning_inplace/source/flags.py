@@ -105,7 +105,8 @@ def _opened_by(node: ast.AST) -> ast.expr | None:
 
 
 def _files_of_owners(names: Names, module: str) -> set[str]:
-    files, parent = set(), names.parent_name(module)
+    files = set()
+    parent = names.parent_name(module)
     while parent is not None:
         if init := init_code_of(type(names.module(parent))):
             files.add(init.co_filename)
@@ -127,7 +128,8 @@ def _looks_safe(program: Program, call: ast.Call) -> bool:
 
 def may_change_later(names: Names, module: str, callers: Iterable[str]) -> bool:
     """True if the model's classes, or the files of the module's callers, set a flag or may replace the module."""
-    built, files = type(names.module(module)).__name__, {*callers, *_files_of_owners(names, module)}
+    built = type(names.module(module)).__name__
+    files = {*callers, *_files_of_owners(names, module)}
     for tree in map(syntax_of, filter(is_users, files)):
         inits = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == "__init__"]
         in_init = {node for init in inits for node in ast.walk(init)}

@@ -124,7 +124,8 @@ def _frames_of(frame: FrameType | None) -> list[FrameType]:
 
 def _iteration_in(frames: list[FrameType], depth: int, write: Place, write_offset: int) -> Iteration:
     """The frame at this depth is the innermost that has run both the write and the backward pass."""
-    frame, code = frames[depth], frames[depth].f_code
+    frame = frames[depth]
+    code = frames[depth].f_code
     loops = _loops_around(code, frame.f_lasti)
     common = [loop for loop in loops if loop in _loops_around(code, write_offset)]
     name = _root_name(write) if common and write.innermost == (code, write_offset) else None
@@ -148,7 +149,9 @@ def is_spelt_as_state(write: Place) -> bool:
     The same line would then carry its result to the next step even if it were written out of place. Not so if the
     program points that variable at other memory as it goes, as with `self.inputs = data[i]`.
     """
-    name, target, code = _root_name(write), written_expression(write), write.innermost[0]
+    name = _root_name(write)
+    target = written_expression(write)
+    code = write.innermost[0]
     is_in_function = any(isinstance(each, (ast.FunctionDef, ast.Lambda)) for each in nodes_around(write.innermost))
     is_own = name == "self"
     if target is None or not (is_own or (is_in_function and name not in code.co_varnames + code.co_cellvars)):

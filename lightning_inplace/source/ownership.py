@@ -34,7 +34,9 @@ class Ownership:
     def __init__(
         self, program: Program, private_parameter: tuple[ast.AST, str] | None = None, of_pieces: bool = False
     ) -> None:
-        self._program, self._private_parameter, self._of_pieces = program, private_parameter, of_pieces
+        self._program = program
+        self._private_parameter = private_parameter
+        self._of_pieces = of_pieces
         self._locals: dict[tuple[str, ast.AST], bool] = {}
         self._variants: dict[ast.AST, Ownership] = {}
         self._readers: dict[tuple[CodeType, int], bool] = {}
@@ -80,7 +82,8 @@ class Ownership:
 
     def _is_library_output(self, item: ast.Attribute | ast.Subscript) -> bool:
         """True for `self.bert(ids).pooler_output`, and for `outputs[1]` if no other line can take that item."""
-        program, whole = self._program, item.value
+        program = self._program
+        whole = item.value
         if isinstance(item, ast.Subscript) and not isinstance(item.slice, ast.Constant):
             return False
         if isinstance(whole, ast.Name) and self._is_local(whole.id, program.statement_of(item)):
@@ -119,7 +122,8 @@ class Ownership:
     def _loop_only_hands_on(self, call: ast.Call) -> bool:
         """True for `for layer in layers: x = layer(x)`, if nothing else in the loop can keep `x`."""
         statement = self._program.statement_of(call)
-        loop, argument = self._program.parents[statement], call.args[0]
+        loop = self._program.parents[statement]
+        argument = call.args[0]
         if not (isinstance(loop, ast.For) and isinstance(argument, ast.Name) and self._is_local(argument.id, loop)):
             return False
         if getattr(statement, "value", None) is not call or _bound_at(argument.id, statement) != (True, None):
@@ -128,7 +132,8 @@ class Ownership:
         return all(self._leaves_no_alias(use) for each in others for use in mentions(argument.id, each))
 
     def _gave_private(self, expression: ast.expr, run: Execution, index: int | None) -> bool:
-        program, result = self._program, run.result
+        program = self._program
+        result = run.result
         if index is not None:
             result = result[index] if isinstance(result, list) and index < len(result) else None
         if not isinstance(result, Storage):
@@ -181,7 +186,8 @@ class Ownership:
         return reads == [use] and not repeats and self._is_sole_before(use.id, statement)
 
     def _is_never_read_again(self, name: str, statement: ast.stmt) -> bool:
-        scope, end = self._scope_of(statement), statement.end_lineno or 0
+        scope = self._scope_of(statement)
+        end = statement.end_lineno or 0
         if not isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr)) or not isinstance(scope, ast.FunctionDef):
             return False
         if any(

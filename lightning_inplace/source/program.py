@@ -21,7 +21,8 @@ class Program:
     """The user's source, with what each of its nodes did in the traced batches. Files are read when first needed."""
 
     def __init__(self, names: Names, traces: list[Trace]) -> None:
-        self.names, self.traces = names, traces
+        self.names = names
+        self.traces = traces
         self.parents: dict[ast.AST, ast.AST] = {}
         self.files: dict[str, SourceFile] = {}
         self._origins = {copy: origin for trace in traces for copy, origin in trace.origins.items()}

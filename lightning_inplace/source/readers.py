@@ -93,7 +93,8 @@ def _callee(node: Node | None) -> str:
 
 def gradient_readers(program: Program, leaf: ast.expr) -> list[Reader]:
     """The lines in its scope that ask for a variable's gradient."""
-    name, found = ast.unparse(leaf), []
+    name = ast.unparse(leaf)
+    found = []
     for node in ast.walk(scope_of(program, leaf)):
         if isinstance(node, (ast.Attribute, ast.Call)):
             is_grad_call = isinstance(node, ast.Call) and _callee(node) == "grad"
@@ -116,7 +117,8 @@ def path_of(node: ast.expr) -> tuple[str, ...]:
 
 def later_reads(program: Program, running: Node, name: str, in_one_round: bool = False) -> list[Node]:
     """Where the value that a variable has while this node runs may be read afterwards."""
-    statement, scope = program.statement_of(running), scope_of(program, running)
+    statement = program.statement_of(running)
+    scope = scope_of(program, running)
     loops = _loops_around(program, running)
     uses = [each for each in mentions(name, scope) if _is_same_variable(program, each, scope)]
     reads = [each for each in uses if _reads_value(program, each)]

@@ -27,7 +27,8 @@ class SourceFile:
     def __init__(self, path: str) -> None:
         self.is_on_disk = path.endswith(".py") and Path(path).is_file()
         # A notebook's cells are in the line cache.
-        self.path, self.content = path, Path(path).read_bytes() if self.is_on_disk else "".join(getlines(path)).encode()
+        self.path = path
+        self.content = Path(path).read_bytes() if self.is_on_disk else "".join(getlines(path)).encode()
         if not self.content:
             raise Unprovable(NO_FILE)
         self._changed = f"{short_path(path)} no longer matches the code that is running"

@@ -134,6 +134,11 @@ def key_of(expression: ast.expr) -> str:
     return getattr(expression, "id", "")
 
 
+def is_attribute(key: str) -> bool:
+    """Other functions can reach an attribute, and not a local name."""
+    return key.startswith(".")
+
+
 def _leaves(target: ast.expr) -> list[ast.expr]:
     if isinstance(target, (ast.Tuple, ast.List)):
         return [leaf for item in target.elts for leaf in _leaves(item)]
@@ -149,7 +154,8 @@ def _moves_in(scope: ast.AST) -> Iterator[tuple[str, set[str]]]:
                 pairs.append((container, value))
             case ast.For(target, source) | ast.comprehension(target, source):
                 is_zip = isinstance(source, ast.Call) and key_of(source.func) == "zip"
-                items, sources = _leaves(target), source.args if is_zip else [source]  # type: ignore[attr-defined]
+                items = _leaves(target)
+                sources = source.args if is_zip else [source]  # type: ignore[attr-defined]
                 pairs += zip(items, sources, strict=False) if len(items) == len(sources) else []
     for target, value in pairs:
         branches = [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]

@@ -134,7 +134,8 @@ class Tracer(Observer):
     """Fills `trace` with the evidence that a source edit is proved from."""
 
     def __init__(self, ledger: Ledger, names: Names) -> None:
-        self._ledger, self._names = ledger, names
+        self._ledger = ledger
+        self._names = names
         self.trace = Trace()
         self._in_backward = False
         self._open: dict[Call | int | None, Execution] = {}  # operations are keyed by their serial numbers
@@ -149,7 +150,8 @@ class Tracer(Observer):
 
     def entering(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._is_worth_tracing() and (module := self._names.module(call.module.name)) is not None:
-            run = self._open[call] = Execution(Place(call.entry, self._ledger.serial + 1, 0), self._outlines(args))
+            run = Execution(Place(call.entry, self._ledger.serial + 1, 0), self._outlines(args))
+            self._open[call] = run
             self._add(run)
             run.parent = self._open.get(call.parent)
             run.previous = self._last_child.get(call.parent)
@@ -185,7 +187,8 @@ class Tracer(Observer):
         # The common case: the ledger has looked up the arguments already, and all of them are tensors.
         is_plain = len(args) == len(operation.tensors) and all(map(is_, args, operation.tensors))
         outlines = cast("list[Outline]", operation.storages) if is_plain else self._outlines(args)
-        run = self._open[operation.serial] = Execution(operation.place, outlines)
+        run = Execution(operation.place, outlines)
+        self._open[operation.serial] = run
         self._add(run)
         if operation.kwargs:
             run.kwargs = {name: self._outline(value) for name, value in operation.kwargs.items()}

@@ -88,7 +88,8 @@ class Adopter:
         if not has_history(base) and torch.is_grad_enabled() and any(each.requires_grad for each in operation.tensors):
             # The write will give it a history, and then no save of it can be adopted any more. So this looks further.
             nodes += map(node_of, _tensors_in_callers())
-        seen, aliases = {None}, 0
+        seen = {None}
+        aliases = 0
         for node in nodes:  # it grows
             if node in seen or node_number(node) < oldest or self._nodes_searched >= _MOST_NODES_SEARCHED:
                 continue
@@ -106,7 +107,7 @@ class Adopter:
         self, node: Any, slot: SaveSlot, storage: Storage, backward: BackwardPass
     ) -> Save | None:
         """Hooks note an input's place in the graph as it is now, which is wrong for any gradient of this gradient."""
-        has_other_history = has_history(slot.tensor) and not slot.name.startswith("result")
+        has_other_history = has_history(slot.tensor) and not slot.is_result
         if has_other_history and backward.keeps_graph:
             self._records.need(Level.RECORDED)
         try:

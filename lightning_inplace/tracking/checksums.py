@@ -13,7 +13,8 @@ from lightning_inplace._torch.tensors import is_dense, is_freed, without_repeats
 _MOST_ELEMENTS_AT_ONCE = 1 << 18
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Large odd numbers, which spread each input bit over the whole word.
-_POSITION_FACTOR, _MIX_FACTOR = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
+_POSITION_FACTOR = 0x2545F4914F6CDD1D
+_MIX_FACTOR = 0x5851F42D4C957F2D
 
 
 def checksum(tensor: Tensor) -> StreamOrdered | None:

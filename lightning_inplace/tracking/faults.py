@@ -62,7 +62,9 @@ def overwritten_fault(ledger: Ledger, save: Save, reader: Reader, backward: Back
     # An asynchronous collective may move the version only after its call has returned.
     writes = writes or [replace(write, counted=True) for write in later if write.is_declared]
     fault = _fault_of(ledger, save, reader.node, backward)
-    fault.writes, fault.possible, fault.needed_by = writes, not reader.certain, reader.name
+    fault.writes = writes
+    fault.possible = not reader.certain
+    fault.needed_by = reader.name
     is_part = is_part_of_storage(save)
     fault.values_are_intact = (is_part or save.storage.owner is Owner.PARAMETER) and values_have_changed(save) is False
     fault.beside = is_part and fault.values_are_intact
@@ -119,7 +121,8 @@ def refused_fault(ledger: Ledger, operation: Operation, message: str) -> Fault:
         writes = [describe_write(operation.place, operation.op, operation.kwargs, tensor) for tensor in targets]
     fault = Fault(None, writes, operation.place, refusal=message, obstacle=operation.obstacle)
     for target in (operation.targets or operation.tensors)[:1]:
-        fault.origin, fault.to_parameter = ledger.storage_of(target).origin, is_parameter(target)
+        fault.origin = ledger.storage_of(target).origin
+        fault.to_parameter = is_parameter(target)
         fault.node = node_of(target)
         if refusal_kind(message) is Kind.BACKWARD_HOOK:
             fault.origin = ledger.storage_of(target).maker
@@ -142,7 +145,9 @@ def unchecked_read_fault(operation: Operation, tensor: Tensor, storage: Storage,
     """For an operation in backward that reads an overwritten tensor directly. It stands where a save would."""
     writes = [storage.last_write] if storage.last_write else []
     save = Save(storage, operation.place, version_of(tensor) - 1, operation.serial, slot=0)
-    save.shape, save.dtype, save.is_read_again = shape_of(tensor), tensor.dtype, True
+    save.shape = shape_of(tensor)
+    save.dtype = tensor.dtype
+    save.is_read_again = True
     fault = Fault(save, writes, operation.place, current_version=version_of(tensor), obstacle=obstacle)
     fault.refusal = version_message(tensor.type(), save.shape, fault.current_version, save.version)
     return fault
@@ -170,7 +175,8 @@ def _is_from_earlier_update(ledger: Ledger, save: Save, node: Any, backward: Bac
 
     That some optimizer has stepped is not enough: a generator's activations rightly outlive its discriminator's step.
     """
-    stepped, is_older = ledger.optimizers_stepped_after(save.serial), save.serial <= ledger.batch_start
+    stepped = ledger.optimizers_stepped_after(save.serial)
+    is_older = save.serial <= ledger.batch_start
     if not (stepped or is_older):
         return False
     if node is None or save.storage.owner is Owner.PARAMETER or 0 < save.first_read <= ledger.update_start:

@@ -23,7 +23,8 @@ def is_inert(model: Module) -> bool:
 def _is_inert_class(cls: type) -> bool:
     """Follows `forward` into the methods and the global functions that it names."""
     methods = [vars(base) for base in cls.__mro__]
-    pending, seen = [each["forward"] for each in methods if "forward" in each], set()
+    pending = [each["forward"] for each in methods if "forward" in each]
+    seen = set()
     while pending:
         function = pending.pop()
         if type(function) is not FunctionType or function in seen:

@@ -42,7 +42,8 @@ class InplaceUses(Observer):
             self._producer = self._producer_of(tensor)
 
     def wrote(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> None:
-        producer, self._producer = self._producer, ""
+        producer = self._producer
+        self._producer = ""
         was_saved = any(save.serial < write.serial for save in storage.live_saves())
         if not (was_saved or (tensor.requires_grad and torch.is_grad_enabled() and not write.to_leaf)):
             return
@@ -50,7 +51,8 @@ class InplaceUses(Observer):
         if use is None:
             if write.place.in_sharding or write.place.in_optimizer:
                 return
-            use = self.uses[write.place.key] = InplaceUse(write, producer)
+            use = InplaceUse(write, producer)
+            self.uses[write.place.key] = use
         if was_saved and not use.was_saved:
             use.was_saved = True
             self._untested.append(use)

@@ -158,7 +158,9 @@ class Interception(TorchFunctionMode):
                     return self._repeat(call, original, args, kwargs)
             elif self.quiet_calls.cannot_hit_a_save(call, args, kwargs):
                 return self._call_unseen(original, args, kwargs)
-        parent, anchor, observers = state.call, state.anchor, self._observers
+        parent = state.call
+        anchor = state.anchor
+        observers = self._observers
         result = None
         state.module_depth += 1
         try:
@@ -168,14 +170,16 @@ class Interception(TorchFunctionMode):
             if call is None or not self.is_active or self.is_trapping:
                 call = None
                 return original(*args, **kwargs)
-            state.call, state.anchor = call, id(sys._getframe())
+            state.call = call
+            state.anchor = id(sys._getframe())
             if observers.entering:
                 observers.announce(observers.entering, call, args[1:], kwargs)
             result = original(*args, **kwargs)
             call.returns_one_tensor = type(result) is Tensor
             return result
         finally:
-            state.call, state.anchor = parent, anchor
+            state.call = parent
+            state.anchor = anchor
             state.module_depth -= 1
             if call is not None and observers.leaving:
                 observers.announce(observers.leaving, call, args[1:], result)
@@ -218,7 +222,8 @@ class Interception(TorchFunctionMode):
         return self.recorder.run(state, op, site, original, args, kwargs)
 
     def apply_function(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        function_class, inputs = args[0], args[1:]
+        function_class = args[0]
+        inputs = args[1:]
         is_checkpoint = function_class in CHECKPOINT_FUNCTIONS
         self.met_checkpoint |= is_checkpoint
         may_write = not is_checkpoint and (self._runner is self.recorder or marks_inputs_dirty(function_class))
@@ -231,7 +236,8 @@ class Interception(TorchFunctionMode):
         return runner.run(state, op, site, partial(original, function_class), inputs, kwargs, hooked=False)
 
     def save_for_backward(self, state: ThreadState, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        context, running = args[0], state.operation
+        context = args[0]
+        running = state.operation
         if isinstance(context, BackwardCFunction) and not self.is_trapping:
             op = describe_custom(function_class_of(context).__name__, may_write=False)
             if running is None or running.op.name != op.name:
@@ -244,10 +250,14 @@ class Interception(TorchFunctionMode):
             return original(*args, **kwargs)
         roots, _, keeps_graph, create_graph, inputs = args[:5]
         backward = BackwardPass(roots, inputs, kwargs.get("accumulate_grad", False), bool(keeps_graph))
-        frame, observers = sys._getframe(), self._observers
-        caller, anchor, outer_passes = state.call, state.anchor, state.passes
+        frame = sys._getframe()
+        observers = self._observers
+        caller = state.call
+        anchor = state.anchor
+        outer_passes = state.passes
         call = self._sites.call(caller, caller.module, BACKWARD_SCOPE, frame, anchor)
-        anchor_of_call, completed = id(frame), False
+        anchor_of_call = id(frame)
+        completed = False
         del frame  # a frame that holds itself would keep the graph until the next garbage collection
         if not outer_passes:
             for listener in self._listeners:
@@ -258,10 +268,12 @@ class Interception(TorchFunctionMode):
         was_on = self.place_mode(not self.is_trapping or self._ledger.has_live_saves())
         outer_threads = handed_value()
         try:
-            state.call, state.anchor = call, anchor_of_call
+            state.call = call
+            state.anchor = anchor_of_call
             state.passes = (*outer_passes, backward)
             hand_to_engine(EngineThreads(self, state))
-            engine, site = partial(original, *args, **kwargs), self.site(state, BACKWARD, None)
+            engine = partial(original, *args, **kwargs)
+            site = self.site(state, BACKWARD, None)
             if self._runner is self._watch and not (outer_passes or create_graph or state.unadopted or top_hooks()):
                 result = self._watch.run_backward(state, site, engine)
             else:
@@ -270,7 +282,9 @@ class Interception(TorchFunctionMode):
             return result
         finally:
             hand_to_engine(outer_threads)
-            state.call, state.anchor, state.passes = caller, anchor, outer_passes
+            state.call = caller
+            state.anchor = anchor
+            state.passes = outer_passes
             self.place_mode(was_on)
             if not outer_passes:
                 self._end_backward(caller, backward, completed)
@@ -315,7 +329,8 @@ class Interception(TorchFunctionMode):
         return state.call, state.anchor
 
     def _repeat(self, call: Call, original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
-        observers, result = self._observers, None
+        observers = self._observers
+        result = None
         try:
             observers.announce(observers.repeating, call)
             result = self._call_unseen(original, args, kwargs)
@@ -338,7 +353,8 @@ class Interception(TorchFunctionMode):
 
     def _begin_call(self, state: ThreadState, args: Args, kwargs: Kwargs, frame: FrameType) -> Call | None:
         """None for a module that counts as part of its caller."""
-        module, parent = args[0], state.call
+        module = args[0]
+        parent = state.call
         try:
             info = self.records.names.info(module, not parent.path) or self._info_of_added(state, module, frame)
         except Exception:

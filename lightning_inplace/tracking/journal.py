@@ -28,7 +28,9 @@ class Journal(Observer):
 
     def __init__(self) -> None:
         self._sites: list[CallSite | None] = []
-        self._serials = self._first_nodes = self._end_nodes = array("q")
+        self._serials = array("q")
+        self._first_nodes = array("q")
+        self._end_nodes = array("q")
         self._count = 0
         self._count_at_overflow = 0
         self._generation = 0
@@ -42,7 +44,9 @@ class Journal(Observer):
         """Takes the memory, which a run that is never watched does not need."""
         if not self._sites:
             self._sites = [None] * MOST_OPERATIONS
-            self._serials, self._first_nodes, self._end_nodes = (array("q", [0]) * MOST_OPERATIONS for _ in range(3))
+            self._serials = array("q", [0]) * MOST_OPERATIONS
+            self._first_nodes = array("q", self._serials)
+            self._end_nodes = array("q", self._serials)
 
     def add(self, site: CallSite, serial: int, first_node: int, end_node: int) -> None:
         index = self._count % MOST_OPERATIONS

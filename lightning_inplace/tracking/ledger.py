@@ -51,7 +51,9 @@ class Ledger:
         self.update_start = 0  # the same for the current update, which may take several batches
         self.backward_place: Place | None = None  # the latest outermost backward pass
         self.quiet_since = 0  # where the running module call began, if its operations get no records
-        self.serial_at_open = self.node_at_open = self._nodes_to_ask = 0
+        self.serial_at_open = 0
+        self.node_at_open = 0
+        self._nodes_to_ask = 0
         self.has_met_older_graph = False  # a tensor has turned up whose history is from before tracking began
         self.culprits: set[object] = set()  # the `line_key` of each write that has been repaired
         self.node_after_backward = 0  # the number of the first node since the latest backward pass
@@ -64,11 +66,13 @@ class Ledger:
 
     def open(self) -> None:
         """Tracking begins, or begins again after code that was not seen."""
-        self.serial_at_open, self.node_at_open = self.serial, next_node_number()
+        self.serial_at_open = self.serial
+        self.node_at_open = next_node_number()
         self._nodes_to_ask = _MOST_NODES_ASKED_THEIR_AGE
 
     def next_serial(self) -> int:
-        self.serial = serial = self.serial + 1
+        serial = self.serial + 1
+        self.serial = serial
         return serial
 
     def mark_moment(self) -> None:
@@ -103,7 +107,8 @@ class Ledger:
             untyped = raw_storage(tensor)
         storage = self._storages.get(id(untyped))
         if storage is None or storage() is not untyped:
-            storage = self._storages[id(untyped)] = Storage(untyped)
+            storage = Storage(untyped)
+            self._storages[id(untyped)] = storage
             if self._batch_addresses and self._is_in_batch_array(tensor):
                 storage.owner = Owner.BATCH
             elif operation is not None:
@@ -168,7 +173,9 @@ class Ledger:
 
     def add_write(self, operation: Operation, tensor: Tensor, storage: Storage, counted: bool) -> Write:
         write = describe_write(operation.place, operation.op, operation.kwargs, tensor)
-        write.serial, write.version, write.counted = self.serial, version_of(tensor), counted
+        write.serial = self.serial
+        write.version = version_of(tensor)
+        write.counted = counted
         storage.last_write = write
         if storage.writes is None:
             storage.writes = {}
@@ -189,7 +196,8 @@ class Ledger:
 
     def add_optimizer_step(self, optimizer: Optimizer, site: CallSite | None) -> None:
         """With a `site`, the step is also noted as one write to each of its weights."""
-        serial, known = self.next_serial(), self._optimizer_steps.get(id(optimizer))
+        serial = self.next_serial()
+        known = self._optimizer_steps.get(id(optimizer))
         if known is None or known[0]() is not optimizer:
             self._optimizer_steps = {key: each for key, each in self._optimizer_steps.items() if each[0]() is not None}
             known = weakref.ref(optimizer), serial, {}
@@ -244,10 +252,12 @@ def weights_among(target: Tensor) -> frozenset[int]:
 
 
 def describe_write(place: Place, op: Op, kwargs: dict[str, Any], tensor: Tensor) -> Write:
-    base, write = base_of(tensor), Write(place, shape_only=op.shape_only)
+    base = base_of(tensor)
+    write = Write(place, shape_only=op.shape_only)
     write.by_module_flag = place.call_site.call.flagged_input == id(tensor)
     if kwargs:
-        write.by_argument, write.by_out = bool(kwargs.get("inplace")), kwargs.get("out") is not None
+        write.by_argument = bool(kwargs.get("inplace"))
+        write.by_out = kwargs.get("out") is not None
     write.to_leaf = base.requires_grad and base.is_leaf
     write.weights = weights_among(tensor)
     write.is_declared = bool(op.written)

@@ -65,7 +65,8 @@ class LostWrites(Observer):
 
     def take_faults(self) -> list[Fault]:
         self._judge_deaths()
-        faults, self._faults = self._faults, []
+        faults = self._faults
+        self._faults = []
         return faults
 
     def _fault(self, operation: Operation, write: Write, tensor: Tensor, storage: Storage) -> Fault:

@@ -66,7 +66,8 @@ class Names:
         # Beside a model that the user has named, a lone loss function is not worth a name.
         if self._model is not None and not (own_children(root) or own_parameters(root)):
             return None
-        name, number = type(root).__name__, 1
+        name = type(root).__name__
+        number = 1
         while self.module(name) is not None:
             number += 1
             name = f"{type(root).__name__}#{number}"
@@ -134,11 +135,13 @@ class Names:
         with without_function_modes():
             for name, module in root.named_modules(prefix=prefix):
                 if self._lookup(module) is None:
-                    self._by_name[name] = reference = weakref.ref(module)
+                    reference = weakref.ref(module)
+                    self._by_name[name] = reference
                     # A loop may build a new module in every step, and all of them are to share their call sites.
                     info = self._infos.get(name)
                     if info is None or info.cls is not type(module):
-                        info = self._infos[name] = ModuleInfo(name, type(module))
+                        info = ModuleInfo(name, type(module))
+                        self._infos[name] = info
                     self._known[id(module)] = reference, info
                 if label:
                     self._label_tensors(module, name)

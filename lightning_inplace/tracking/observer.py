@@ -135,7 +135,8 @@ class Observers:
     def own_work(self) -> Iterator[None]:
         """Counts the block as overhead, once, whatever is counted inside it."""
         outer = self._stopped_at
-        self._stopped_at = stopped_at = self.users_time(perf_counter())
+        stopped_at = self.users_time(perf_counter())
+        self._stopped_at = stopped_at
         try:
             yield
         finally:

@@ -185,7 +185,8 @@ class Operation:
                 return type(value)(map(replaced, value))
             return new if value is old else value
 
-        self.args, self.kwargs = replaced(self.args), {name: replaced(value) for name, value in self.kwargs.items()}
+        self.args = replaced(self.args)
+        self.kwargs = {name: replaced(value) for name, value in self.kwargs.items()}
         self.tensors = replaced(self.tensors)
         self.versions = self.read_versions()
 
@@ -202,7 +203,8 @@ class Operation:
     def _updated_statistics(self) -> tuple[Tensor, ...]:
         """The running statistics that a normalisation in training mode changes, with no new version."""
         if len(self.args) > 5:  # `torch.batch_norm` takes them after the weight and the bias
-            statistics, is_training = self.args[3:5], self.args[5]
+            statistics = self.args[3:5]
+            is_training = self.args[5]
         else:
             statistics = (*self.args[1:3], self.kwargs.get("running_mean"), self.kwargs.get("running_var"))
             is_training = self.kwargs.get("training", self.kwargs.get("use_input_stats"))

@@ -28,7 +28,8 @@ def note_own_copy(tensor: Tensor) -> None:
     _forget_the_dead()
     # The callback is not written in Python, because Ctrl-C is lost if it arrives inside one.
     copy = _Copy(raw_storage(tensor), _dead.append)
-    copy.device, copy.nbytes = tensor.device, storage_bytes(tensor)
+    copy.device = tensor.device
+    copy.nbytes = storage_bytes(tensor)
     _live.add(copy)
     _totals[copy.device] += copy.nbytes
 

@@ -16,7 +16,8 @@ from lightning_inplace.tracking.transparency import StandIn, call_directly, stan
 Instruction = tuple[CodeType, int]
 
 # The scopes of code that runs outside every module: the training loop's own, and what a backward pass calls.
-LOOP_SCOPE, BACKWARD_SCOPE = "<loop>", "<backward>"
+LOOP_SCOPE = "<loop>"
+BACKWARD_SCOPE = "<backward>"
 
 _MOST_FRAMES_HELD = 100_000
 _SHARDING = f"{os.sep}fsdp{os.sep}"
@@ -220,23 +221,28 @@ class CallSites:
         if call is None:
             path = () if parent is None else parent.path
             path += () if scope in (LOOP_SCOPE, BACKWARD_SCOPE) else (module.name,)
-            call = self._known[key] = Call(parent, module, path, scope, self._instructions(frame, anchor))
+            call = Call(parent, module, path, scope, self._instructions(frame, anchor))
+            self._known[key] = call
         return call
 
     def site(self, call: Call, op: str, frame: FrameType | None, anchor: int) -> CallSite:
         key = _key_of([call, op], frame, anchor)
         site: CallSite | None = self._known.get(key)
         if site is None:
-            site = self._known[key] = CallSite(call, self._instructions(frame, anchor), op, stand_in_for(frame))
+            site = CallSite(call, self._instructions(frame, anchor), op, stand_in_for(frame))
+            self._known[key] = site
         return site
 
     def _instructions(self, frame: FrameType | None, anchor: int) -> list[Instruction]:
         if self._frames_held > _MOST_FRAMES_HELD:
-            self._known, self._codes, self._frames_held = {}, {}, 0
+            self._known = {}
+            self._codes = {}
+            self._frames_held = 0
             self.generation += 1
         found = []
         while frame is not None and id(frame) != anchor:
-            code = self._codes[id(frame.f_code)] = frame.f_code
+            code = frame.f_code
+            self._codes[id(frame.f_code)] = code
             if code.co_name != STAND_IN_NAME:
                 found.append((code, frame.f_lasti))
             frame = frame.f_back

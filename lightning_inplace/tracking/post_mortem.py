@@ -41,7 +41,9 @@ def faults_of(
     stale: Iterable[StaleSave], backward: BackwardPass, index: NodeIndex, ledger: Ledger
 ) -> tuple[list[Fault], list[StaleSave]]:
     """A fault for each save whose line is known, and the rest as they are."""
-    faults, unplaced, steps = [], [], ledger.optimizer_writes()
+    faults = []
+    unplaced = []
+    steps = ledger.optimizer_writes()
     for each in stale:
         place = index.place_of(each.node)
         if place is None:
@@ -52,7 +54,8 @@ def faults_of(
         save.first_write = next(iter(writes), None)
         is_certain = each.has_failed or not isinstance(each.node, BackwardCFunction)
         fault = overwritten_fault(ledger, save, Reader(each.node, is_certain), backward)
-        fault.writes, fault.node = writes, each.node
+        fault.writes = writes
+        fault.node = each.node
         faults.append(fault)
     return faults, unplaced
 
@@ -119,13 +122,16 @@ def _calls_around(place: Place) -> Iterator[Call]:
 
 def save_of(slot: SaveSlot, place: Place, storage: Storage) -> Save:
     save = Save(storage, place, slot.saved_version, place.serial, slot=0)
-    save.tensor, save.shape, save.dtype = slot.tensor, shape_of(slot.tensor), slot.tensor.dtype
+    save.tensor = slot.tensor
+    save.shape = shape_of(slot.tensor)
+    save.dtype = slot.tensor.dtype
     save.had_history = has_history(slot.tensor)
     save.base = id(base_of(slot.tensor))
-    if slot.name.startswith("result") and slot.saved_version:
+    if slot.is_result and slot.saved_version:
         save.is_result = True
-    elif slot.name.startswith("result") and not storage.born:
-        storage.born, storage.is_output = place.serial, True
+    elif slot.is_result and not storage.born:
+        storage.born = place.serial
+        storage.is_output = True
     return save
 
 

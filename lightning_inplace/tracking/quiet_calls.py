@@ -40,7 +40,8 @@ class QuietCalls(Observer):
     def cannot_hit_a_save(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """The same after the tracked steps, where saves have no record. `args` begin with the module."""
         ledger = self._ledger
-        count = self._counts[call] = self._counts.get(call, 0) + 1
+        count = self._counts.get(call, 0) + 1
+        self._counts[call] = count
         if count <= _CALLS_RECORDED or next_node_number() > max(ledger.node_after_backward, ledger.node_at_open):
             return False
         if ledger.has_live_saves() or not self._is_inert(call, args[0]):
@@ -78,10 +79,12 @@ class QuietCalls(Observer):
 
     def backward_started(self, call: Call) -> None:
         self._outer.append(self._ledger.quiet_since)
-        self._ledger.quiet_since, self._in_backward = 0, True
+        self._ledger.quiet_since = 0
+        self._in_backward = True
 
     def backward_ended(self, call: Call, completed: bool) -> None:
-        self._ledger.quiet_since, self._in_backward = self._outer.pop() if self._outer else 0, False
+        self._ledger.quiet_since = self._outer.pop() if self._outer else 0
+        self._in_backward = False
 
     def _is_inert(self, call: Call, module: Module) -> bool:
         if call not in self._are_inert:

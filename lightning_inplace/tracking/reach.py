@@ -54,7 +54,8 @@ class Reader:
 
 def readers(passes: Iterable[BackwardPass], saves: list[Save]) -> dict[Save, Reader]:
     """Those of `saves` that the passes would reach."""
-    wanted, found = set(saves), {}
+    wanted = set(saves)
+    found = {}
     sealed: list[Any] = []  # nodes that do not show what they hold
     for backward in passes if saves else ():
         for node in executed_nodes(backward):

@@ -93,11 +93,15 @@ class Recorder:
     ) -> Any:
         """Unless `hooked`, saves stay with autograd, and a custom Function's are adopted afterwards."""
         began = perf_counter()
-        observers, ledger, intervention = self._observers, self._ledger, self.intervention
+        observers = self._observers
+        ledger = self._ledger
+        intervention = self.intervention
         if in_func_transform():  # torch.func forbids hooks, and PyTorch's own check stays on
             self._note_unseen(_IN_TRANSFORM)
             return site.stand_in(function, args, kwargs)
-        before = retry = hook = None
+        before = None
+        retry = None
+        hook = None
         try:
             with without_function_modes():
                 if state.unadopted:
@@ -122,7 +126,8 @@ class Recorder:
         if operation.in_backward and operation.tensors:
             with without_function_modes():
                 self._fail_if_unsafe(intervention.check_read_in_backward, operation)
-            args, kwargs = operation.args, operation.kwargs
+            args = operation.args
+            kwargs = operation.kwargs
         if op is SCRIPT_CALL:
             self._note_unseen(_IN_TORCHSCRIPT)
         if can_save and ((top := top_hooks()) is not None or hooked):
@@ -173,7 +178,8 @@ class Recorder:
         """For a custom Function whose call was not intercepted. Its saves are adopted before the next operation."""
         if top_hooks() is None and not in_func_transform():
             operation = Operation(op, site, (), {}, self._ledger.next_serial(), bool(state.passes))
-            operation.place.first_node, operation.place.end_node = node_number(node), node_number(node) + 1
+            operation.place.first_node = node_number(node)
+            operation.place.end_node = node_number(node) + 1
             state.unadopted.append((weakref.ref(node), operation))
 
     def _note_unseen(self, sentence: str) -> None:
@@ -222,7 +228,9 @@ class Recorder:
         return None
 
     def _prepare_writes(self, operation: Operation) -> dict[int, _BeforeWrite]:
-        ledger, observers, before = self._ledger, self._observers, {}
+        ledger = self._ledger
+        observers = self._observers
+        before = {}
         if self.adopter is not None:
             op = operation.op
             may_write_any = op.may_write and not op.opaque and self._records.level < Level.RECORDED
@@ -277,7 +285,8 @@ class Recorder:
             self._observers.tell(self._observers.finished, operation, result)
 
     def _adopt_expected(self, state: ThreadState) -> None:
-        expected, state.unadopted = state.unadopted, []
+        expected = state.unadopted
+        state.unadopted = []
         for reference, operation in expected:
             node = reference()
             if node is not None and node.to_save is not None:  # its `forward` is still running
@@ -311,7 +320,8 @@ class Recorder:
                 written[storage].counted |= counted
                 written[storage].weights |= weights_among(tensor)
                 continue
-            write = written[storage] = self._ledger.add_write(operation, tensor, storage, counted)
+            write = self._ledger.add_write(operation, tensor, storage, counted)
+            written[storage] = write
             write.to_activation = before.had_history
             write.has_operand = len(operation.tensors) > 1
             write.is_under_grad = is_grad_enabled()

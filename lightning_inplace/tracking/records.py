@@ -121,7 +121,8 @@ class Backup:
     __slots__ = ("_copy", "_version", "cost", "was_used")
 
     def __init__(self, tensor: Tensor, cost: Cost) -> None:
-        self._copy, self._version = StreamOrdered(tensor), version_of(tensor)
+        self._copy = StreamOrdered(tensor)
+        self._version = version_of(tensor)
         self.cost = cost
         self.was_used = False
 
@@ -189,7 +190,8 @@ class Save:
 
     def later_writes(self) -> list["Write"]:
         """The first write since the save, and then the latest from each other site."""
-        now, first = (self.serial, self.version), self.first_write
+        now = (self.serial, self.version)
+        first = self.first_write
         writes = [write for write in list((self.storage.writes or {}).values()) if (write.serial, write.version) > now]
         if first is not None:
             writes = [first, *(write for write in writes if write.place.key != first.place.key)]
@@ -199,7 +201,10 @@ class Save:
     def without_tensors(self) -> "Save":
         """A copy of the record that can be kept with no cost in memory."""
         record = copy.copy(self)
-        record.tensor = record.backup = record.checksum = record.users_packing = None
+        record.tensor = None
+        record.backup = None
+        record.checksum = None
+        record.users_packing = None
         return record
 
 

@@ -222,7 +222,8 @@ def _trapped(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
 def _lifted() -> Iterator[None]:
     """Leaves torch as it is without us, apart from the switch that tells us when compiled code ends."""
     _retire_trap()
-    current, token = _current(), object()
+    current = _current()
+    token = object()
     was_on = current is not None and current[0].place_mode(False)
     try:
         _ATTRIBUTES.lift(token)
@@ -322,7 +323,8 @@ def _hook_one_save(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
 
 def _switch_compiler(original: AnyFunction, args: Args, kwargs: Kwargs) -> Any:
     """Dynamo calls this on the way into compiled code, and on the way out."""
-    caller, running = sys._getframe(2), _thread.compiled_call
+    caller = sys._getframe(2)
+    running = _thread.compiled_call
     if running is not None and running[0] == id(caller):
         _thread.compiled_call = None
         try:

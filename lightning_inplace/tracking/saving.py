@@ -114,7 +114,8 @@ class SaveHooks:
             is_leaf = tensor.requires_grad and not has_history(tensor)
             if is_leaf or vars(tensor) or type(tensor) is not Tensor:
                 save = self._ledger.add_save(operation, tensor)
-                save.watched, save.node_slot = weakref.ref(tensor), (weakref.ref(node), index)
+                save.watched = weakref.ref(tensor)
+                save.node_slot = (weakref.ref(node), index)
                 node.metadata.setdefault(WATCHED_SAVES, []).append(save)
                 self._announce(operation, save, tensor, tensor)
             else:
@@ -128,7 +129,8 @@ class SaveHooks:
         assert tensor is not None
         with no_grad():
             packed = users_hooks[0](tensor)
-        save.tensor = save.backup = None
+        save.tensor = None
+        save.backup = None
         save.users_packing = packed, users_hooks[1]
         with without_function_modes(), self._gaps.guarding("record a saved tensor"):
             self._note_users_packing(save, tensor, packed, users_hooks)
@@ -138,7 +140,8 @@ class SaveHooks:
         if save.node_slot is not None and (node := save.node_slot[0]()) is not None:
             node.metadata[WATCHED_SAVES].remove(save)
             self.hook(raw_save(node, save.node_slot[1]), save)
-            save.watched = save.node_slot = None
+            save.watched = None
+            save.node_slot = None
 
     def hook(self, raw: Any, save: Save) -> None:
         """Has autograd hold our record in place of a tensor that it has saved by itself."""
@@ -236,7 +239,8 @@ def _hold(save: Save, tensor: Tensor, operation: Operation) -> None:
     if had_history and (save.storage.born == operation.serial or operation.version_before(tensor) != save.version):
         save.tensor = tensor.detach()
     else:  # autograd holds an input or a leaf itself, and so sees a later `.data = ...`
-        save.tensor, save.had_history = tensor, had_history
+        save.tensor = tensor
+        save.had_history = had_history
 
 
 def _failed_check(save: Save) -> str:
@@ -252,7 +256,8 @@ def _unrecorded(tensor: Tensor, users_hooks: Hooks | None) -> Callable[[], Tenso
     if users_hooks is not None:
         return partial(users_hooks[1], users_hooks[0](tensor))
     with without_function_modes():
-        kept, version = tensor.detach() if has_history(tensor) else tensor, version_of(tensor)
+        kept = tensor.detach() if has_history(tensor) else tensor
+        version = version_of(tensor)
 
     def checked() -> Tensor:
         if version_of(kept) != version:

@@ -90,7 +90,8 @@ def stand_in_for(frame: FrameType | None) -> StandIn:
         if len(_stand_ins) > _MOST_CACHED_CALLERS:
             _stand_ins.clear()
         line = frame.f_lineno or code.co_firstlineno
-        cached = _stand_ins[key] = code, _TEMPLATE.replace(co_filename=code.co_filename, co_firstlineno=line)
+        cached = (code, _TEMPLATE.replace(co_filename=code.co_filename, co_firstlineno=line))
+        _stand_ins[key] = cached
     return FunctionType(cached[1], frame.f_globals)
 
 
@@ -101,7 +102,8 @@ class RecursionRoom:
     LEAST_DEPTH = 12
 
     def __init__(self) -> None:
-        self._users_limit = self._raised_limit = 0
+        self._users_limit = 0
+        self._raised_limit = 0
 
     def make_room(self, module_depth: int) -> None:
         limit = sys.getrecursionlimit()

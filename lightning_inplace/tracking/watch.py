@@ -59,7 +59,8 @@ class Watch:
 
     def run_backward(self, state: ThreadState, site: CallSite, engine: Callable[[], Any]) -> Any:
         """For an outermost pass that creates no graph."""
-        place = self._ledger.backward_place = Place(site, self._ledger.next_serial(), next_node_number())
+        place = Place(site, self._ledger.next_serial(), next_node_number())
+        self._ledger.backward_place = place
         try:
             result = engine()
         except RuntimeError as error:

@@ -74,6 +74,13 @@ def test_a_repaired_cell_keeps_its_variables_and_its_value(cell):
     assert torch.equal(model.weight.grad, gradient)
 
 
+def test_a_repaired_cell_shows_its_fault_once(cell):
+    shown = cell(f"%%inplace --fix\n{FORWARD}{BACKWARD}")[1]
+    printed = shown.stdout + shown.stderr
+    assert "repaired the write at In[2]:3" in printed
+    assert (printed + Page(shown.outputs[0].data["text/html"]).text).count("was overwritten") == 1
+
+
 @pytest.mark.parametrize("magic", ["", "%%inplace\n"])
 def test_a_backward_in_a_later_cell_is_diagnosed(cell, magic):
     cell(f"%%inplace\n{FORWARD}")[0].raise_error()

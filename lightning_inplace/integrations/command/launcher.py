@@ -34,7 +34,8 @@ def run_module(name: str, arguments: list[str]) -> None:
 
 def _become_main(argv: list[str], search_first: str) -> ModuleType:
     """Lasts until Python exits. runpy's public functions undo it on return, which breaks pickling in `atexit`."""
-    main = sys.modules["__main__"] = ModuleType("__main__")
+    main = ModuleType("__main__")
+    sys.modules["__main__"] = main
     vars(main).update(__builtins__=builtins)
     if sys.version_info < (3, 14):
         main.__annotations__ = {}

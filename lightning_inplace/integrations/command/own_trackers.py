@@ -38,14 +38,18 @@ class OwnTrackers:
     """
 
     def __init__(self, dirpath: str | None, home: str, rank: int | None) -> None:
-        self._dirpath, self.home, self._rank = dirpath, home, rank
+        self._dirpath = dirpath
+        self.home = home
+        self._rank = rank
         self._publisher: Publisher | None = None
         self._report: Report | None = None
         self._diff = b""
-        self._steps = self._trackers = 0
+        self._steps = 0
+        self._trackers = 0
         self._explained: int | None = None  # the id of the latest fault, whose traceback must not be kept alive
         self._has_news_to_tell = False
-        self.has_writer = self.were_used = False
+        self.has_writer = False
+        self.were_used = False
         self.scripts_loop: ScriptsLoop | None = None
 
     def listen(self) -> None:
@@ -66,7 +70,8 @@ class OwnTrackers:
         own_folder = run.options.folder and absolute_folder(run.options.folder)
         if run.ranks.rank or (own_folder and self._dirpath in (None, own_folder)):
             return  # it has been written where the user will look
-        report, earlier = run.report, self._report
+        report = run.report
+        earlier = self._report
         batches, steps = loop.counted or (0, 0)
         self._trackers += loop.counted is None
         loop.counted = report.tracked_batches, run.steps_done
@@ -81,7 +86,8 @@ class OwnTrackers:
             self._publish(self._report)
 
     def close(self, error: BaseException | None) -> None:
-        report, self._report = self._report, None
+        report = self._report
+        self._report = None
         if report is None:
             return
         report.has_ended = True
@@ -108,7 +114,8 @@ class ScriptsLoop(Loop):
 
     def __init__(self, trackers: OwnTrackers, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._trackers, self._saw_backward = trackers, False
+        self._trackers = trackers
+        self._saw_backward = False
         trackers.scripts_loop = self
 
     @property

@@ -33,11 +33,14 @@ class TrackedScript:
     """A context manager around the script, or around the `torch.multiprocessing.spawn` worker of this rank."""
 
     def __init__(self, options: Options, rank: int | None = None) -> None:
-        self._options, self._rank = options, rank
-        self._home, self._process = os.getcwd(), os.getpid()
+        self._options = options
+        self._rank = rank
+        self._home = os.getcwd()
+        self._process = os.getpid()
         self._loop: ScriptsLoop | None = None
         self._trackers: OwnTrackers | None = None
-        self._has_trainer = self._has_workers = False
+        self._has_trainer = False
+        self._has_workers = False
         self._silent: list[Conflict] = []
 
     def __enter__(self) -> None:
@@ -85,7 +88,8 @@ class TrackedScript:
 
     def _stop(self, error: BaseException | None) -> bool:
         """Returns whether there was anything to report."""
-        loop, self._loop = self._loop, None
+        loop = self._loop
+        self._loop = None
         if loop is None:
             return False
         is_explained = fault_behind(error) is None or (self._trackers and self._trackers.have_explained(error))

@@ -26,10 +26,13 @@ def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog=f"lightning-inplace {arguments[0]}", allow_abbrev=False)
     render: Callable[..., str]
     if arguments[0] == "show":
-        parser.description, names, render = "Prints a stored report.", ["RUN"], _shown
+        parser.description = "Prints a stored report."
+        names = ["RUN"]
+        render = _shown
     else:
         parser.description = "Prints what changed between two runs: faults, peak memory and layers."
-        names, render = ["BEFORE", "AFTER"], _compared
+        names = ["BEFORE", "AFTER"]
+        render = _compared
     for name in names:
         parser.add_argument(name, help=_RUN)
     paths = list(vars(parser.parse_args(arguments[1:])).values())
@@ -75,7 +78,8 @@ def _runs_at(path: str) -> list[str]:
         marker = max((name for name in names_in(inside) if name.startswith(".run-")), default="")
         return marker, [int(number) for number in re.findall(r"\d+", inside)]
 
-    found, parents = runs_in(""), [""]
+    found = runs_in("")
+    parents = [""]
     for _ in range(_LEVELS_SEARCHED):
         if not found:
             parents = [f"{parent}/{name}" for parent in parents for name in names_in(parent, without="file")]

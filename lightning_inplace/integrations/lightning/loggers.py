@@ -60,7 +60,9 @@ class Loggers:
                     _send_to_wandb(logger, facts if facts != self._facts else {}, new_files)
                 elif is_a(logger, "MLFlowLogger"):
                     _send_to_mlflow(logger, facts if facts != self._facts else {}, new_files)
-        self._counts, self._facts, self._files = counts, facts, files
+        self._counts = counts
+        self._facts = facts
+        self._files = files
 
     def _earlier_faults(self, report: Report) -> list[Conflict]:
         """Notes this fit's conflicts. Returns the open ones of the loggers' earlier fits that this one has not met."""

@@ -10,7 +10,8 @@ from lightning_inplace.integrations.import_hook import after_import
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
 else:
-    LightningModule = Trainer = Any
+    LightningModule = Any
+    Trainer = LightningModule
 
     class _Base:
         """Python cannot add bases to a class whose only base is `object`."""

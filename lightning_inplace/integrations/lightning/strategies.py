@@ -11,7 +11,8 @@ from lightning_inplace.integrations.lightning.packages import Trainer
 
 def why_no_retry(trainer: Trainer) -> str | None:
     """Why not, for any strategy but those that the tests cover."""
-    strategy, model = trainer.strategy, trainer.strategy.model
+    strategy = trainer.strategy
+    model = trainer.strategy.model
     # By name, since there are two Lightning packages.
     lineage = {cls.__name__ for cls in type(strategy).__mro__}
     if isinstance(model, DistributedDataParallel):
@@ -41,8 +42,10 @@ def reset(trainer: Trainer) -> None:
 @contextmanager
 def alone(trainer: Trainer) -> Iterator[None]:
     """Runs the step on this rank only: past the wrapper, with `self.log` muted and collectives refused."""
-    strategy, model = trainer.strategy, trainer.lightning_module
-    wrapper, strategy.model = strategy.model, model
+    strategy = trainer.strategy
+    model = trainer.lightning_module
+    wrapper = strategy.model
+    strategy.model = model
     vars(model)["log"] = lambda *args, **kwargs: None
     try:
         with distributed.refusing_collectives():

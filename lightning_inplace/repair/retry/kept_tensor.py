@@ -82,7 +82,9 @@ class KeptTensor:
                 del hooks[key]
 
     def _restore_values(self) -> None:
-        tensor, alias, values = self.tensor, self.alias, self.values
+        tensor = self.tensor
+        alias = self.alias
+        values = self.values
         # If the step wrote something that requires grad into it, it is tied to a graph that is gone.
         if has_history(tensor) and not self.had_history:
             cut_history(tensor)

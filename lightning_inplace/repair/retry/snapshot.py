@@ -128,7 +128,8 @@ class Snapshot(Observer):
         for parameter in [kept.tensor for kept in self._tensors if _is_leaf(kept)]:
             gradient = parameter.grad
             if gradient is not None and id(parameter) in about_to_be_dropped:
-                self._dropped_gradients[id(parameter)] = reference = weakref.ref(gradient)
+                reference = weakref.ref(gradient)
+                self._dropped_gradients[id(parameter)] = reference
                 self._restorers.append(partial(_rebind_gradient, parameter, reference))
                 continue
             if gradient is not None:

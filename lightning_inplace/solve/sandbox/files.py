@@ -34,12 +34,15 @@ def redirect(overlay: Overlay) -> None:
     wrappers = {}
     for name in arounds.keys() & vars(posix):
         wrap(f"posix:{name}", partial(arounds[name], overlay))  # the import system calls this module
-        wrappers[id(getattr(real, name))] = vars(os)[name] = getattr(posix, name)
+        wrappers[id(getattr(real, name))] = getattr(posix, name)
+        vars(os)[name] = getattr(posix, name)
         for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             supported.update([getattr(os, name)] if getattr(real, name) in supported else [])
     original = id(io.open)
     wrap("_io:open", _open)
-    wrappers[original] = vars(builtins)["open"] = vars(io)["open"] = sys.modules["_io"].open
+    wrappers[original] = sys.modules["_io"].open
+    for module in (builtins, io):
+        vars(module)["open"] = wrappers[original]
     vars(io)["FileIO"] = _FileIO
     for name in sys.modules.keys() & _EARLY_BINDERS:
         _rebind(sys.modules[name], name, wrappers)
