@@ -1,4 +1,8 @@
-"""The callback."""
+"""`InplaceGuard`: the front end for a Lightning Trainer. Its hooks tell a `Run` where each batch begins and ends.
+
+Example:
+    Trainer(callbacks=[InplaceGuard(fix=True)]).fit(model)
+"""
 
 import os
 import weakref

@@ -1,1 +1,1 @@
-"""Measures memory and time for each layer."""
+"""Measures memory and time: each layer's, a step's parts, the peak, its growth, and what would lower it."""

@@ -1,1 +1,1 @@
-"""Everything that changes a run: backups, the record of patches, the source diff, and the state kept for a retry."""
+"""Everything that changes a run: backups, the record of patches, and the state kept for a retry."""

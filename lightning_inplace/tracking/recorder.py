@@ -1,4 +1,10 @@
-"""Runs each intercepted operation, and records what it saved and wrote."""
+"""Runs each intercepted operation, and records what it saved and wrote.
+
+Example:
+    hidden = x.sigmoid()  # the ledger gets a `Save` of hidden's storage, at version 0
+    hidden *= 2  # it gets a `Write` to that storage, so the save is stale
+    hidden.sum().backward()  # backward asks for the stale save, which makes a `Fault`
+"""
 
 import weakref
 from collections.abc import Callable, Iterator
