@@ -1,4 +1,4 @@
-"""Names the line behind PyTorch's in-place autograd error, and patches it on request.
+"""Names the lines behind PyTorch's in-place autograd error, finds the edit, and can repair the run.
 
 PYTEST_DONT_REWRITE: this word keeps pytest from warning that the package of a plugin was imported before it started.
 """

@@ -47,7 +47,7 @@ def text_of(error: BaseException) -> str:
         return ""
 
 
-def fault_behind(error: BaseException | None) -> BaseException | None:
+def inplace_error_behind(error: BaseException | None) -> BaseException | None:
     """The in-place error that led to this one, since a wrapper such as Hydra may turn it into another."""
     while error is not None and not is_inplace_error(error):
         error = error.__context__

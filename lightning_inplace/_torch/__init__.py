@@ -1,1 +1,1 @@
-"""Every private name of torch's that this package uses. A new release of torch is dealt with here, and only here."""
+"""The private names of torch's that this package uses. `solve/` wraps a few more, inside a trial only."""

@@ -1,4 +1,4 @@
-"""`InplaceGuard`: the front end for a Lightning Trainer. Its hooks tell a `Run` where each batch begins and ends.
+"""`InplaceGuard`: the front end for a Lightning Trainer. It hands each `fit` to a `GuardedFit`.
 
 Example:
     Trainer(callbacks=[InplaceGuard(fix=True)]).fit(model)

@@ -172,7 +172,9 @@ def _assignment(part: ast.Subscript, method: str, call: ast.Call) -> str:
 
 def _for_refused(kind: Kind, fault: Fault, write: Write, edit: str) -> str:
     if (package := installed_package(write.place.innermost[0].co_filename)) and not edit:
-        way = "Set `inplace = False` on the module that writes, once the model is built. " * write.by_module_flag
+        way = (
+            "Set `inplace = False` on the module that writes, once the model is built. " if write.by_module_flag else ""
+        )
         hook = "Or hook a tensor instead of the module." if way else "Hook a tensor instead of the module."
         way += hook if kind is Kind.BACKWARD_HOOK else "" if way else "Hand it a tensor that may be written to."
         return f"the write is in the installed package {package}. {way}\n{_WHY_REFUSED.get(kind, '')}".strip()

@@ -55,4 +55,4 @@ def _at(program: Program, run: Execution, hazard: Hazard, has_readers: bool) -> 
     operands = [operand for operand, given in program.operands(node, run).items() if given is storage]
     edits = tuple(edit for operand in operands for edit in clone_operand(program, operand, node))
     is_handed_on = storage in storages_in(run.result)
-    return [Candidate(KEEP_A_COPY, edits, doubt=_MAY_MISS * (has_readers and is_handed_on))] if edits else []
+    return [Candidate(KEEP_A_COPY, edits, doubt=_MAY_MISS if has_readers and is_handed_on else "")] if edits else []

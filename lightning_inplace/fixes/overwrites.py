@@ -1,4 +1,7 @@
-"""Edits that keep a saved tensor out of the way of a write: the write goes out of place, or one side gets a clone."""
+"""Edits that keep a saved tensor out of the way of a write: the write goes out of place, or one side gets a clone.
+
+All are proved, and reach `fix.diff` with no trial. Those that only `solve` may try are ordered in `ranking.py`.
+"""
 
 import ast
 from collections.abc import Sequence
@@ -68,7 +71,7 @@ class Overwrites:
         ways = [self._out_of_place, self._clone_result, self._clone_operands, self._clone_before_write]
         if len({write.place.key for write in hazard.writes}) > 1:
             # A branch could skip the first write and run the others. An edit at the save holds against them all.
-            ways.insert(2, ways.pop(0))
+            ways = [self._clone_result, self._clone_operands, self._out_of_place, self._clone_before_write]
         obstacle = Unprovable("no edit is sure to keep the forward values")
         for way in ways:
             try:

@@ -57,7 +57,11 @@ def likely_slices(program: Program, fault: Fault) -> list[Candidate]:
         case _:
             return []
     is_uneven = fault.origin is not None and fault.origin.op == "chunk" and _may_cut_the_batch(node)
-    return [Candidate(AS_SLICES, tuple(edits), doubt="a batch of another length would be cut otherwise" * is_uneven)]
+    return [
+        Candidate(
+            AS_SLICES, tuple(edits), doubt="a batch of another length would be cut otherwise" if is_uneven else ""
+        )
+    ]
 
 
 def _may_cut_the_batch(chunk: ast.AST) -> bool:
@@ -70,7 +74,11 @@ def _may_cut_the_batch(chunk: ast.AST) -> bool:
 
 def _sizes(size: ast.expr, count: int) -> list[str]:
     """Empty unless the source shows each. A name may stand for one size or for a list of them."""
-    items = size.elts if isinstance(size, (ast.List, ast.Tuple)) else [size] * count * isinstance(size, ast.Constant)
+    items = (
+        size.elts
+        if isinstance(size, (ast.List, ast.Tuple))
+        else [size] * (count if isinstance(size, ast.Constant) else 0)
+    )
     is_simple = all(isinstance(each, (ast.Constant, ast.Name, ast.Attribute)) for each in items)
     return [ast.unparse(each) for each in items] if is_simple and len(items) > 1 else []
 

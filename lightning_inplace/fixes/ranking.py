@@ -1,4 +1,4 @@
-"""Ranks the candidates for one line's writes as authors merge them. A trial decides, so they need no proof.
+"""Orders the candidates that `solve` tries for one line's writes, likeliest first. They need no proof.
 
 1. The write goes out of place, or its flag is switched, or it is made to a clone.
 2. The saving code gets a clone, which keeps every value as written.
@@ -47,9 +47,9 @@ class Case:
 def ranked(program: Program, case: Case, sightings: list[Sighting]) -> tuple[Candidate, ...]:
     redirects = Redirects(program, sightings, case.copies or [])
     firsts = list({fault.writes[0].place.key: fault.writes[0] for fault in case.faults}.values())
-    away = _away(program, case, firsts, redirects)
+    away = _redirected_writes(program, case, firsts, redirects)
     other = next((each for each in away if each.is_other_reading), None)
-    keeping = _keeping(
+    keeping = _value_keeping_edits(
         program, case, redirects.sightings_of(firsts[0]), bool(away), has_readers=other is not None or not away
     )
     proved = [case.proved] if case.proved else []
@@ -78,7 +78,7 @@ def ranked(program: Program, case: Case, sightings: list[Sighting]) -> tuple[Can
     return tuple(found.values())
 
 
-def _away(program: Program, case: Case, firsts: list[Write], redirects: Redirects) -> list[Candidate]:
+def _redirected_writes(program: Program, case: Case, firsts: list[Write], redirects: Redirects) -> list[Candidate]:
     """The later writes follow the first to its new tensor, unless they go by another name, as other pieces do."""
     later = [write for fault in case.faults for write in fault.writes[1:]]
     is_piece = False
@@ -87,14 +87,14 @@ def _away(program: Program, case: Case, firsts: list[Write], redirects: Redirect
         is_piece = not case.hazards
     writes = {write.place.key: write for write in (*firsts, *later)}
     options = {key: redirects.of(write, case.hazards)[:_MOST_OF_A_KIND] for key, write in writes.items()}
-    alone = _in_step(options[write.place.key] for write in firsts)
-    together = _in_step(filter(None, options.values()))[:1] if alone and len(writes) > len(firsts) else []
+    alone = _joined_by_rank(options[write.place.key] for write in firsts)
+    together = _joined_by_rank(filter(None, options.values()))[:1] if alone and len(writes) > len(firsts) else []
     # `w.mul_(2).tanh_()` needs only its first call changed.
     is_one_line = len({write.place.line for write in writes.values()}) == 1
     return [*together, *alone] if is_piece and not is_one_line else [*alone[:1], *together, *alone[1:]]
 
 
-def _keeping(
+def _value_keeping_edits(
     program: Program, case: Case, sightings: list[Sighting], has_other_use: bool, has_readers: bool
 ) -> list[Candidate]:
     """Those in which the write still reaches all that it does as written."""
@@ -103,7 +103,7 @@ def _keeping(
         slices = _attempt(lambda: likely_slices(program, fault))
         return slices + _attempt(lambda: ways_through(program, fault, sightings, has_other_use))
     options = [clones_for(program, hazard, has_readers)[:_MOST_OF_A_KIND] for hazard in case.hazards]
-    return [_with_data(each, case) for each in _in_step(options)]
+    return [_with_data(each, case) for each in _joined_by_rank(options)]
 
 
 def _switched_in_a_loop(program: Program, writes: list[Write], redirects: Redirects) -> list[Candidate]:
@@ -125,11 +125,13 @@ def _copied_in_a_loop(program: Program, case: Case, sightings: list[Sighting]) -
 
 
 def _with_data(candidate: Candidate, case: Case) -> Candidate:
-    doubt = MAY_BE_DATA if case.copies is None else _NO_REFERENCE * any(fault.obstacle for fault in case.faults)
+    doubt = _NO_REFERENCE if any(fault.obstacle for fault in case.faults) else ""
+    if case.copies is None:
+        doubt = MAY_BE_DATA
     return replace(candidate, edits=(*(case.copies or ()), *candidate.edits), doubt=candidate.doubt or doubt)
 
 
-def _in_step(options: Iterable[list[Candidate]]) -> list[Candidate]:
+def _joined_by_rank(options: Iterable[list[Candidate]]) -> list[Candidate]:
     """The first of every list together, then the second of each, and so on. Empty if any list is."""
     lists = list(options)
     count = max(map(len, lists), default=0) if all(lists) else 0

@@ -62,7 +62,7 @@ class Redirects:
         sightings = self.sightings_of(write)
         found = []
         with suppress(Unprovable):
-            for edits, modules in islice(likely_flags(program, write), _MOST_FLAGS * write.by_module_flag):
+            for edits, modules in islice(likely_flags(program, write), _MOST_FLAGS if write.by_module_flag else 0):
                 found.append(self.of_flags(SET_FLAG, edits, modules, write))
         with suppress(Unprovable):
             node = program.node_of(write.place)
@@ -111,7 +111,7 @@ class Redirects:
             name = spelling.text_of(program, holder)
             start = self._start_of_block(statement, name, has_saves)
             edits = spelling.insert_before(program, start, f"{name} = {name}.clone()")
-            yield _Form(TO_A_COPY, edits, holder, _MAY_BE_NO_TENSOR * (object in other_types(holder, program)))
+            yield _Form(TO_A_COPY, edits, holder, _MAY_BE_NO_TENSOR if object in other_types(holder, program) else "")
 
     def _start_of_block(self, statement: ast.stmt, name: str, has_saves: bool) -> ast.stmt:
         """A clone under no_grad would have no graph. One before a loop is enough, unless each round saves anew."""

@@ -25,7 +25,7 @@ from lightning_inplace.source.source_file import NO_FILE, Unprovable
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.text import location
 from lightning_inplace.tracking.records import Fault, Storage, Write
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 
 # For each rule, the proved candidate that makes it needless, or else why there is none.
 Plan = dict[Rule, Candidate | str]
@@ -57,7 +57,7 @@ class _Mended:
 class SourceFix:
     """Works out the source edits for the rules that it is given."""
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: TrackingState) -> None:
         self._records = records
         self._names = records.names
         self._traces: list[Trace] = []

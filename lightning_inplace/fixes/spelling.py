@@ -59,7 +59,7 @@ def expand(program: Program, statement: ast.AugAssign, keep_dtype: bool) -> list
     is_bracketed = span_of(value)[1::2] != span_of(statement)[1::2]
     opening, closing = ("", "") if binds_tighter or is_bracketed else ("(", ")")
     text = f" = {'(' * keep_dtype}{target} {operator[1].decode()} {opening}"
-    closing += f").to({target}.dtype)" * keep_dtype
+    closing += f").to({target}.dtype)" if keep_dtype else ""
     return [_edit(program, statement, (line, line, start, end), text), *wrap(program, statement, "", closing)]
 
 

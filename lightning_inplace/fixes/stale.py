@@ -51,7 +51,10 @@ def stale_problem(path: StalePath, leaked_into: list[Tensor], building: set[tupl
 
 
 def _families(path: StalePath) -> list[Family]:
-    """An edit that keeps every value goes before one that uses newer weights, unless it would stop their learning."""
+    """The kinds of edit to try for this fault, in order.
+
+    An edit that keeps every value goes before one that uses newer weights, unless it would stop their learning.
+    """
     if any(key_of(call.func).lstrip(".") == "grad" for _, call in _freeing_calls(path)) and not path.has_stepped:
         return [_for_grad]
     if path.has_idle_term:

@@ -32,7 +32,7 @@ class InplaceMagics(Magics):
 
         Usage: %%inplace [MODEL] [--fix] [--steps N] [--every N] [--strict] [--ignore PATTERN] [--dirpath DIR]
 
-        MODEL is the variable whose modules give the layers their names. The options are those of the command.
+        MODEL is the variable whose modules give the layers their names. The options mean what the command's do.
         """
         shell: Any = self.shell
         options = vars(_parser().parse_args(shlex.split(line, comments=True)))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_inplace import environment
 from lightning_inplace._torch.state import next_node_number
-from lightning_inplace.errors import InplaceError, fault_behind
+from lightning_inplace.errors import InplaceError, inplace_error_behind
 from lightning_inplace.options import Options, absolute_folder
 from lightning_inplace.report import Kind
 from lightning_inplace.run.front_end import FrontEnd
@@ -98,7 +98,7 @@ class Loop(Listener):
 
     def close(self, error: BaseException | None) -> None:
         run = self.run
-        fault = fault_behind(error)
+        inplace_error = inplace_error_behind(error)
         notes = []
         was_tracking = run.phase is Phase.TRACKING
         is_empty = self._is_empty()
@@ -110,11 +110,15 @@ class Loop(Listener):
                 run.close(raised)
                 raise
             is_empty = True
-        if fault is not None and run.recorders.skipped_compiled and (was_tracking or _has_unseen_save(fault)):
+        if (
+            inplace_error is not None
+            and run.recorders.skipped_compiled
+            and (was_tracking or _has_unseen_save(inplace_error))
+        ):
             notes.append(_COMPILED)
-        elif fault is not None and not was_tracking and not isinstance(fault, InplaceError):
+        elif inplace_error is not None and not was_tracking and not isinstance(inplace_error, InplaceError):
             outcome = "neither diagnosed nor repaired" if run.options.fix else "not diagnosed"
-            notes += [*run.graph_hints(fault), _LATE.format(outcome, run.findings.steps_advice)]
+            notes += [*run.graph_hints(inplace_error), _LATE.format(outcome, run.findings.steps_advice)]
         run.close(error, notes, is_empty)
 
     def model_called(self, call: Call, arguments: object) -> None:

@@ -1,6 +1,7 @@
 """`track`: the front end for any loop that is not a Lightning Trainer's."""
 
 import os
+from collections.abc import Callable
 from threading import get_ident
 from types import TracebackType
 from typing import Any
@@ -14,6 +15,9 @@ from lightning_inplace.integrations.loop import Loop
 from lightning_inplace.options import Options, Patterns, patterns_of
 from lightning_inplace.report import Report
 from lightning_inplace.run.front_end import FrontEnd, end_listeners
+
+# The command replaces it, so that it hears from the trackers in its script.
+loop_factory: Callable[..., Loop] = Loop
 
 
 class Tracker:
@@ -39,7 +43,7 @@ class Tracker:
     ) -> None:
         if not isinstance(model, Module | None):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        self._loop = Loop(
+        self._loop = loop_factory(
             Options(steps=steps, watch=watch, ignore=patterns_of(ignore), **options), model, self._FRONT_END
         )
         self._is_running = False
@@ -89,7 +93,7 @@ class Tracker:
     def _hear_of_inner_run(self, report: Report) -> None:
         """A strict block answers for a guard or a tracker that runs inside it."""
         if self._loop.run.options.strict and get_ident() == self._thread:
-            self._loop.run.findings.adopt(open_silent(report.conflicts))
+            self._loop.run.findings.take_from_inner_run(open_silent(report.conflicts))
 
 
 def track(

@@ -60,7 +60,7 @@ class TrackedTest:
         """Returns the error that the test is to fail with, if that is not simply its own."""
         if warnings.showwarning == self._note_warning:
             warnings.showwarning = self._show_warning
-        self.tracker.run.findings.adopt(self._warned)
+        self.tracker.run.findings.take_from_inner_run(self._warned)
         try:
             self.tracker.__exit__(None, error, None)
         except (InplaceError, InplaceWarning) as raised:

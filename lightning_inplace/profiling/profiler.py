@@ -13,7 +13,7 @@ from lightning_inplace.profiling.step_time import Part, StepTimer
 from lightning_inplace.report import TRIVIAL_BYTES, Layer, Report
 from lightning_inplace.source.trace import Trace
 from lightning_inplace.tracking.observer import Observer
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 
 _TASK = "measure the layers"
 
@@ -24,7 +24,7 @@ class Profiler:
     The layers are measured while code is intercepted. The peak lasts the whole batch, the optimizer included.
     """
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: TrackingState) -> None:
         self._records = records
         self._gaps = records.gaps
         self._history = History(records.names)

@@ -32,7 +32,7 @@ from lightning_inplace.repair.lifetimes import Lifetime, Step, collates, is_borr
 from lightning_inplace.source.iterations import Iteration, iteration_of
 from lightning_inplace.tracking.checksums import bits_of
 from lightning_inplace.tracking.records import Fault, Level, Storage, Write
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 from lightning_inplace.tracking.undo_log import OldValues
 
 _DATA_OR_STATE = (
@@ -64,7 +64,7 @@ class _Due:
 class DataSet:
     """Applies the rules above after each backward pass that had a repair."""
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: TrackingState) -> None:
         self._records = records
         self._ledger = records.ledger
         self._due: list[_Due] = []

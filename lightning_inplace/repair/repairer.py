@@ -1,4 +1,4 @@
-"""The one repair: back up at the write, decide at the read.
+"""`Repairer`: copies a saved tensor before a write, and gives backward the copy where PyTorch would raise.
 
 1. A backup is read only where backward would have met an overwritten tensor, so a run that works is unchanged.
 2. The write still happens, so every forward value is as written. `data_set` keeps it from outliving the step.
@@ -40,10 +40,10 @@ from lightning_inplace.diagnosis.kinds import is_patchable, is_write_to_a_piece
 from lightning_inplace.repair.data_set import DataSet
 from lightning_inplace.tracking.checksums import has_changed
 from lightning_inplace.tracking.faults import is_part_of_storage, take_checksum, unchecked_read_fault
-from lightning_inplace.tracking.observer import Intervention, Retry
+from lightning_inplace.tracking.observer import Intervention, SecondCall
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.records import Backup, Cost, Fault, Level, Overwrite, Owner, Save, Storage
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 
 _CHANGED_UNCOUNTED = "a write that moves no version, through .data or NumPy, had changed the tensor already"
 _READ_UNCHECKED = (
@@ -80,7 +80,7 @@ class Repairer(Intervention):
     Unless it `mends_new_faults`, it mends only those on the lines that the ledger knows as culprits.
     """
 
-    def __init__(self, records: Records, check_silent: bool) -> None:
+    def __init__(self, records: TrackingState, check_silent: bool) -> None:
         self._records = records
         self._ledger = records.ledger
         self._check_silent = check_silent
@@ -191,7 +191,7 @@ class Repairer(Intervention):
             self._note(Repair(fault, backup.cost))
         return tensor
 
-    def prepare_retry(self, operation: Operation) -> Retry | None:
+    def prepare_second_call(self, operation: Operation) -> SecondCall | None:
         target = operation.targets[0]
         has_flag = operation.kwargs.get("inplace") or operation.call.flagged_input
         if base_of(target) is target and not (
@@ -202,7 +202,7 @@ class Repairer(Intervention):
         draws = "dropout" in operation.op.name or "rrelu" in operation.op.name
         if draws and is_capturing():
             return None
-        return partial(self._retry, operation, keep_torch_generators(target.device) if draws else [])
+        return partial(self._call_again, operation, keep_torch_generators(target.device) if draws else [])
 
     def check_operation(self, operation: Operation, result: object) -> Fault | None:
         if not self._unwritten:
@@ -308,7 +308,7 @@ class Repairer(Intervention):
             self._originals[storage] = cost, storage_bytes(next(iter(on_storage.values())))
         return tuple(originals)
 
-    def _retry(self, operation: Operation, restorers: list[Callable[[], object]], fault: Fault) -> bool:
+    def _call_again(self, operation: Operation, restorers: list[Callable[[], object]], fault: Fault) -> bool:
         if not (is_patchable(fault) and self._may_mend(fault)) or fault.writes[0].place is not operation.place:
             return False
         for restore in restorers:

@@ -14,7 +14,7 @@ from lightning_inplace.tracking.node_log import NodeIndex
 from lightning_inplace.tracking.operations import ORIGINS
 from lightning_inplace.tracking.reach import FailedPass, executed_nodes
 from lightning_inplace.tracking.records import Fault, Level
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 
 
 @dataclass
@@ -53,7 +53,7 @@ def diagnose_failure(
 
 
 def _with_unrecorded(
-    faults: list[Fault], torch_message: str, failed: FailedPass, index: NodeIndex, records: Records, sites: Sites
+    faults: list[Fault], torch_message: str, failed: FailedPass, index: NodeIndex, records: TrackingState, sites: Sites
 ) -> Evidence:
     recorded = [fault for fault in faults if fault.save is not None]
     is_unexplained = len(recorded) < len(faults)
@@ -67,7 +67,7 @@ def _with_unrecorded(
     return Evidence(faults, hints=hints_on(unplaced, records.ledger, sites))
 
 
-def _freed_faults(failed: FailedPass, index: NodeIndex, records: Records) -> list[Fault]:
+def _freed_faults(failed: FailedPass, index: NodeIndex, records: TrackingState) -> list[Fault]:
     faults = freed_faults(failed, index)
     if records.journal.is_open:
         known = {fault.node for fault in faults}
@@ -78,7 +78,7 @@ def _freed_faults(failed: FailedPass, index: NodeIndex, records: Records) -> lis
     return faults or [Fault(None, [], failed.place, is_freed=True)]
 
 
-def _find_origins(faults: list[Fault], records: Records) -> None:
+def _find_origins(faults: list[Fault], records: TrackingState) -> None:
     """The watch does not note where a tensor was split, but the piece's node leads to that line."""
     for fault in faults:
         if fault.origin is None and fault.node is not None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from traceback import walk_tb
 
 from lightning_inplace.diagnosis.conflicts import distinct
-from lightning_inplace.errors import InplaceError, add_advice, fault_behind, text_of
+from lightning_inplace.errors import InplaceError, add_advice, inplace_error_behind, text_of
 from lightning_inplace.gaps import stop_behind
 from lightning_inplace.origins import is_plumbing
 from lightning_inplace.output import notices, terminal
@@ -21,7 +21,7 @@ def report_failure(
     error: BaseException, notes: Sequence[str], findings: Findings, exchange: Exchange, output: Output
 ) -> str | None:
     """Adds the final diagnosis and `notes` to the in-place error behind `error`, if any. Returns the report's path."""
-    fault = fault_behind(error)
+    fault = inplace_error_behind(error)
     if isinstance(fault, InplaceError):
         terminal.style_if_uncaught()
     if fault is None or _is_silent(fault):  # the step's repairs stand

@@ -114,7 +114,7 @@ class Findings:
             )
         return merge(self.conflicts, conflicts)
 
-    def adopt(self, conflicts: list[Conflict]) -> None:
+    def take_from_inner_run(self, conflicts: list[Conflict]) -> None:
         """Takes in what a run inside this one has found, and has warned of already."""
         known = {conflict.identity for conflict in self.conflicts}
         self.record([copy(each) for each in distinct(conflicts) if each.identity not in known])
@@ -191,7 +191,7 @@ class Findings:
         repairer.update_following()
 
     def settle_late_repairs(self) -> None:
-        """No tracked step has met them again."""
+        """Settles the late repairs that no tracked step has met again."""
         late = self.late_repairs
         self.late_repairs = {}
         for each in late.values():
@@ -207,7 +207,7 @@ class Findings:
             conflict.advice = revised.get(conflict.identity, conflict.advice)
 
     def warn(self) -> None:
-        """Apart from `settle`, since it raises in a strict run, or if the user has made warnings raise."""
+        """Warns of new silent faults. It is separate from `settle`, because it raises in a strict run."""
         conflicts = open_silent(self._unwarned)
         self._unwarned = []
         if conflicts and (error := self.strict_error()) is not None:

@@ -93,7 +93,7 @@ class Patching:
         return self._knowing(pairs).advice(pairs, self.patches.rules)
 
     def prepare_for_trials(self) -> None:
-        """Call it before the first step. Without it, no unproved candidate is sure that nothing else holds a tensor."""
+        """Records which variables hold each written tensor, as `solve` needs. Call it before the first step."""
         self._recorders.aliases.is_on = True
 
     def problems(self, faults: Sequence[Fault] = ()) -> list[Problem]:
@@ -104,7 +104,7 @@ class Patching:
         return self._knowing(pairs).problems(self.patches.rules, unpatched, self._recorders.aliases.sightings)
 
     def diff(self) -> Diff | str:
-        """Or else why there is none."""
+        """The diff for all patches, or a sentence on why there is none."""
         with self._records.gaps.guarding("make fix.diff"):
             try:
                 return self.source_fix.diff(self.patches.rules)

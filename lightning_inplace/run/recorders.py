@@ -25,7 +25,7 @@ from lightning_inplace.tracking.places import LOOP_SCOPE, Call, CallSite, Module
 from lightning_inplace.tracking.quiet_calls import QuietCalls
 from lightning_inplace.tracking.recorder import Recorder
 from lightning_inplace.tracking.records import Level
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 
 
 class Recorders:
@@ -37,7 +37,7 @@ class Recorders:
         latest: That one, or else the last.
     """
 
-    def __init__(self, options: Options, records: Records, repairer: type[Repairer] | None = None) -> None:
+    def __init__(self, options: Options, records: TrackingState, repairer: type[Repairer] | None = None) -> None:
         self.records = records
         self.repairer = (repairer or Repairer)(records, options.check_silent)
         self.recorder = Recorder(records, self.repairer if options.fix else None, options.check_silent)
@@ -70,7 +70,7 @@ class Recorders:
 
     def open(self) -> None:
         if self._late_level is Level.WATCHED:
-            can_find_saves_later()  # its trial makes nodes, which must not pass for a graph of the user's
+            can_find_saves_later()  # its probe makes nodes, so it runs before the ledger opens
         self.records.ledger.open()
         self.repairer.is_on = True
         self.recorder.hooks.explain_after_end = None
@@ -109,7 +109,7 @@ class Recorders:
         self.records.observers.replace([*own, *([self.aliases] if self.aliases.is_on else []), *observers])
         self._intercept(frame, root, Level.TRACKED).quiet_calls = quiet_calls
 
-    def watch(self, frame: FrameType | None, root: ModuleInfo | None) -> None:
+    def intercept_lightly(self, frame: FrameType | None, root: ModuleInfo | None) -> None:
         """Intercepts only as much as the options and the repairs so far need."""
         if not (self._late_level or self.records.least_level):
             self.stop()

@@ -1,7 +1,7 @@
 """The state machine that every front end drives.
 
-    TRACKING ---> WATCHING <---> INSPECTING
-        ^------------'  (with `every`)          and from any of them to ENDED
+    TRACKING ---> LIGHT <---> INSPECTING
+        ^-----------'  (with `every`)          and from any of them to ENDED
 
 Example:
     run.open()
@@ -47,7 +47,7 @@ from lightning_inplace.run.recorders import Recorders
 from lightning_inplace.tracking.observer import Listener, Observer
 from lightning_inplace.tracking.places import ModuleInfo
 from lightning_inplace.tracking.records import Level
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 
 _MOST_BATCHES_INSPECTED = 10
 _NOT_MEASURED = "Compiled code runs untracked, so the layers inside it and what it saves are not measured."
@@ -59,7 +59,7 @@ class Phase(Enum):
     """How the present batch is treated."""
 
     TRACKING = auto()  # it is recorded in full, and measured
-    WATCHING = auto()  # only as much is intercepted as a diagnosis or a repair needs
+    LIGHT = auto()  # only as much is intercepted as a diagnosis or a repair needs, with the watch or without
     INSPECTING = auto()  # a late fault was repaired, so it is recorded in full to find the saving line and the edit
     ENDED = auto()
 
@@ -89,7 +89,7 @@ class Run:
     ) -> None:
         self.options = options
         self.ranks = Ranks()
-        self.records = Records(model, on_new_fault=self.ranks.announce_once)
+        self.records = TrackingState(model, on_new_fault=self.ranks.announce_once)
         self.recorders = Recorders(options, self.records, front_end.repairer)
         self.findings = Findings(options, front_end, self.recorders)
         self.output = Output(front_end, self.ranks)
@@ -196,8 +196,8 @@ class Run:
         """Intercepts what `frame` goes on to call, as closely as the phase says. `root` is the module that it is in."""
         recorders = self.recorders
         profiler = self.recorders.profiler
-        if self.phase is Phase.WATCHING and not is_retry:
-            recorders.watch(frame, root)
+        if self.phase is Phase.LIGHT and not is_retry:
+            recorders.intercept_lightly(frame, root)
             return
         with self.own_work(), without_function_modes(), self.records.gaps.guarding("prepare to track a step"):
             self.records.names.refresh()
@@ -223,8 +223,8 @@ class Run:
         phase = self.phase
         self.steps_done += 1 if completes_step else 0
         self.output.step = self.steps_done if step_label is None else step_label
-        is_polling = phase is Phase.WATCHING and self.ranks.is_due_to_poll()
-        if phase is Phase.WATCHING and not (is_polling or findings.has_news or findings.late_repairs):
+        is_polling = phase is Phase.LIGHT and self.ranks.is_due_to_poll()
+        if phase is Phase.LIGHT and not (is_polling or findings.has_news or findings.late_repairs):
             self._enter_next_phase()
             return
         with self.own_work(), without_function_modes():
@@ -283,13 +283,13 @@ class Run:
     def _next_phase(self) -> Phase:
         if self.options.tracks(self.steps_done):
             return Phase.TRACKING
-        return Phase.INSPECTING if self.findings.late_repairs else Phase.WATCHING
+        return Phase.INSPECTING if self.findings.late_repairs else Phase.LIGHT
 
     def _follow_late_repairs(self) -> None:
         """A late repair is in the report at once. Its notice waits a few batches, in case a tracked one meets it."""
         if not self.findings.late_repairs:
             return
-        if self.phase is Phase.WATCHING:
+        if self.phase is Phase.LIGHT:
             self._batches_to_inspect = _MOST_BATCHES_INSPECTED
             self.output.write(self.findings)
         else:

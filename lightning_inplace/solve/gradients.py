@@ -14,11 +14,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_inplace._torch.tensors import version_of
 from lightning_inplace.diagnosis.cuts import LossGraph
-from lightning_inplace.solve.record import Key, Record, Sketch
+from lightning_inplace.solve.record import Key, Sketch, TrainingRecord
 from lightning_inplace.tracking.ledger import weights_of
 
 # The user's lines on the stack of a backward pass.
-Site = tuple[tuple[str, int], ...]
+UserStack = tuple[tuple[str, int], ...]
 
 _BUCKETS = 61  # a prime, so that no layer's width lines up with it
 _MODULUS = 2**61 - 1  # paths double with each residual block
@@ -34,7 +34,7 @@ class _Weight:
     steps: int = 0
     last_step: int = -1
     last_reached: int = -1  # how many steps had been taken when a pass last left gradient in it
-    sources: dict[Site, tuple[int, int]] = field(default_factory=dict)
+    sources: dict[UserStack, tuple[int, int]] = field(default_factory=dict)
     gradient: tuple[int, int] | None = None  # its id and version, as the latest pass left it
 
 
@@ -44,7 +44,7 @@ class Gradients:
     def __init__(self) -> None:
         self.steps = 0
         self.has_optimizer = False
-        self.leaking_sites: set[Site] = set()
+        self.leaking_sites: set[UserStack] = set()
         self._weights = WeakIdKeyDictionary()
         self._numbers = count()
         self._noted: deque[list[tuple[Key, Tensor, int]]] = deque(maxlen=_MOST_STEPS)
@@ -63,7 +63,7 @@ class Gradients:
         for weight in paths:
             self._forget_if_zeroed(weight)
 
-    def after_pass(self, paths: dict[Tensor, int], site: Site) -> None:
+    def after_pass(self, paths: dict[Tensor, int], site: UserStack) -> None:
         for weight, number in paths.items():
             if (known := self._weights.get(weight)) is not None and weight.grad is not None:
                 known.sources[site] = (known.sources.get(site, (0, 0))[0] + number) % _MODULUS, self.steps
@@ -95,7 +95,7 @@ class Gradients:
         """The weights that have had a gradient but no step, since so many steps were taken."""
         return [weight for weight, known in self._weights.items() if known.last_step < since <= known.last_reached]
 
-    def leaked_into(self, weights: Iterable[Tensor], site: Site) -> list[Tensor]:
+    def leaked_into(self, weights: Iterable[Tensor], site: UserStack) -> list[Tensor]:
         """Those that hold another site's gradient, from before a step that was not theirs."""
 
         def has_leak(known: _Weight) -> bool:
@@ -105,13 +105,13 @@ class Gradients:
 
         return [weight for weight in weights if weight in self._weights and has_leak(self._weights[weight])]
 
-    def record(self, since: int) -> Record:
+    def record(self, since: int) -> TrainingRecord:
         """For a weight whose optimizer has yet to step, it is noted that a loss reaches it."""
         awaiting = (self._weights[weight] for weight in self.awaiting_step(since))
         pending: list[tuple[Key, Tensor, int]] = [
             ((f"awaiting {known.number}", 0), torch.zeros(_BUCKETS + 1, device="cpu"), 1) for known in awaiting
         ]
-        return Record(_plain([*self._noted, pending]), _plain(self._buffers))
+        return TrainingRecord(_plain([*self._noted, pending]), _plain(self._buffers))
 
     def _entry_for(self, weight: Tensor) -> tuple[Key, Tensor, int]:
         self._forget_if_zeroed(weight)

@@ -6,7 +6,7 @@ from functools import partial
 from time import monotonic
 
 from lightning_inplace.fixes.edits import Candidate, Problem
-from lightning_inplace.solve.record import Record, difference, draws_anew
+from lightning_inplace.solve.record import TrainingRecord, difference, draws_anew
 from lightning_inplace.solve.sandbox.process import Script, Stopped, run_contained
 from lightning_inplace.solve.trial import Mode, Outcome, Request, run_trial
 from lightning_inplace.solve.versions import Verdict, Version
@@ -79,7 +79,9 @@ class Judge:
         self.reference = rerun(version)
         self._tolerance = _HALF_TOLERANCE if self.reference.record.uses_half_precision else _TOLERANCE
 
-    def judge(self, candidate: Candidate, record: Record, frozen: Callable[[], tuple[Record, Record]]) -> Judgement:
+    def judge(
+        self, candidate: Candidate, record: TrainingRecord, frozen: Callable[[], tuple[TrainingRecord, TrainingRecord]]
+    ) -> Judgement:
         """`frozen` gives the records of the reference and of the edit, with every step undone."""
         reference = self.reference.record
         doubt = candidate.doubt
@@ -100,7 +102,7 @@ class Judge:
         is_a_reading = candidate.meaning and not candidate.recomputes
         return Judgement(Verdict.CHOICE if is_a_reading else None, "it changes the gradients", differs=True)
 
-    def are_alike(self, one: Record, other: Record) -> bool:
+    def are_alike(self, one: TrainingRecord, other: TrainingRecord) -> bool:
         return difference(one, other, self._of_graphs) <= self._tolerance
 
     def _passes_control(self, candidate: Candidate) -> bool:

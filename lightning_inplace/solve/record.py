@@ -26,7 +26,7 @@ class Sketch:
 
 
 @dataclass
-class Record:
+class TrainingRecord:
     """The last updates of one trial.
 
     Attributes:
@@ -50,7 +50,7 @@ class Record:
         return any(0 < each.norm < inf for each in self.gradients.values())
 
 
-def difference(reference: Record, other: Record, of_graphs: bool) -> float:
+def difference(reference: TrainingRecord, other: TrainingRecord, of_graphs: bool) -> float:
     """The largest relative difference. An edit `of_graphs` must keep the paths, and any other edit the buffers."""
     ours = reference.gradients
     theirs = other.gradients
@@ -74,15 +74,15 @@ def _between(one: Sketch, other: Sketch, floor: float) -> float:
     return float(distance and distance / (max(one.norm, other.norm) + floor))
 
 
-def starves(reference: Record, other: Record) -> bool:
+def starves(reference: TrainingRecord, other: TrainingRecord) -> bool:
     """Whether some weight that learns in the reference gets no gradient at all."""
 
-    def learners(record: Record) -> set[int | str]:
+    def learners(record: TrainingRecord) -> set[int | str]:
         return {weight for (weight, _), sketch in record.gradients.items() if sketch.paths}
 
     return bool(learners(reference) - learners(other))
 
 
-def draws_anew(reference: Record, other: Record) -> bool:
+def draws_anew(reference: TrainingRecord, other: TrainingRecord) -> bool:
     last = max(reference.draws.keys() & other.draws.keys(), default=0)
     return reference.draws.get(last) != other.draws.get(last)

@@ -124,14 +124,14 @@ class Freezer(TorchDispatchMode):
     def _restore_vectors(self, module: Module, args: object) -> None:
         with without_function_modes():
             state = (*module.buffers(recurse=False), *module.parameters(recurse=False)) if self._is_on else ()
-            for name, vector in enumerate(each for each in state if type(each) in (Tensor, torch.nn.Parameter)):
+            for index, vector in enumerate(each for each in state if type(each) in (Tensor, torch.nn.Parameter)):
                 if (
                     vector.dim() == 1
                     and vector.is_floating_point()
                     and not (vector.requires_grad or has_history(vector))
                 ):
                     first = self._vectors.setdefault(module, {}).setdefault(
-                        (name, len(vector)), vector.detach().clone()
+                        (index, len(vector)), vector.detach().clone()
                     )
                     vector.data = first.to(vector, copy=True)
 

@@ -13,10 +13,10 @@ from functools import partial
 from lightning_inplace.fixes.edits import Candidate, Problem
 from lightning_inplace.report import Attempt, Conflict
 from lightning_inplace.solve.judge import LEAK, Judge, Judgement, Trials
-from lightning_inplace.solve.record import Record, starves
+from lightning_inplace.solve.record import TrainingRecord, starves
 from lightning_inplace.solve.sandbox.process import Crashed, TimedOut
 from lightning_inplace.solve.trial import Mode, Outcome
-from lightning_inplace.solve.versions import Step, Verdict, Version
+from lightning_inplace.solve.versions import KeptEdit, Verdict, Version
 from lightning_inplace.text import plural
 
 MOST_CHOICES = 3
@@ -44,12 +44,12 @@ class Progress:
 @dataclass
 class _Choice:
     version: Version
-    record: Record
+    record: TrainingRecord
     starves: bool
 
 
 @dataclass
-class _Fault:
+class _Work:
     """The work on one problem of one version."""
 
     version: Version
@@ -89,33 +89,33 @@ class Search:
         return outcome
 
     def _solve_problem(self, version: Version, problem: Problem, outcome: Outcome) -> list[Version]:
-        fault = self._fault_of(version, problem, outcome)
+        work = self._work_on(version, problem, outcome)
         postponed = []
         for proposed in problem.candidates:
             summary, meaning = map(version.renumbered, (proposed.summary, proposed.meaning))
             candidate = replace(proposed, summary=summary, meaning=meaning)
-            if self._trials.count >= _MOST_TRIALS or (candidate.doubt and len(fault.choices) >= MOST_CHOICES):
+            if self._trials.count >= _MOST_TRIALS or (candidate.doubt and len(work.choices) >= MOST_CHOICES):
                 continue
-            if (edited := self._run(fault, candidate)) is None:
+            if (edited := self._run(work, candidate)) is None:
                 continue
-            if not self._is_gone(fault, edited):
+            if not self._is_gone(work, edited):
                 postponed.append((candidate, edited))
                 self._note(candidate, "ends only a part of the fault")
-            elif solved := self._judge(fault, candidate, edited):
+            elif solved := self._judge(work, candidate, edited):
                 return solved
-            if fault.has_other_reading and len(fault.choices) > 1:
+            if work.has_other_reading and len(work.choices) > 1:
                 break
-        for candidate, edited in postponed if not fault.choices else []:
+        for candidate, edited in postponed if not work.choices else []:
             self._progress.trying(f"{candidate.summary}, as a first step")
-            if solved := self._judge(fault, candidate, edited):
+            if solved := self._judge(work, candidate, edited):
                 return solved
-        ranked = sorted(fault.choices, key=lambda choice: choice.starves)
+        ranked = sorted(work.choices, key=lambda choice: choice.starves)
         completed = (self.solve(choice.version) for choice in ranked if not choice.starves or choice is ranked[0])
         return _first_of_each(completed)
 
-    def _fault_of(self, version: Version, problem: Problem, outcome: Outcome) -> _Fault:
+    def _work_on(self, version: Version, problem: Problem, outcome: Outcome) -> _Work:
         if outcome.has_failed and not problem.stale_nodes:
-            return _Fault(
+            return _Work(
                 replace(version, least_passes=max(version.least_passes, outcome.passes + 4)), problem, outcome, None
             )
         mode, failing_pass = (Mode.REFERENCE, outcome.passes) if problem.stale_nodes else (Mode.TRACKED, None)
@@ -130,109 +130,109 @@ class Search:
             [*kept, *problem.lines] if problem.stale_nodes else []
         )
         covering = replace(version, least_passes=max(least_passes, judge.reference.passes), kept_graphs=kept_graphs)
-        return _Fault(covering, problem, outcome, judge)
+        return _Work(covering, problem, outcome, judge)
 
-    def _run(self, fault: _Fault, candidate: Candidate) -> Version | None:
+    def _run(self, work: _Work, candidate: Candidate) -> Version | None:
         """None if the edit breaks the script, or brings it no further."""
         self._progress.trying(candidate.summary)
         try:
-            edited = fault.version.with_edits(candidate.edits)
+            edited = work.version.with_edits(candidate.edits)
             outcome = self._trials.try_edit(edited)
         except (ValueError, SyntaxError):
             reason = "it does not fit the lines around it"
         except (TimedOut, Crashed) as stopped:
             reason = str(stopped).partition(". ")[0]
         else:
-            reason = self._why_no_further(fault, edited, outcome)
+            reason = self._why_no_further(work, edited, outcome)
         if reason:
             self._note(candidate, f"rejected: {reason}")
         return None if reason else edited
 
-    def _why_no_further(self, fault: _Fault, edited: Version, outcome: Outcome) -> str:
-        before = fault.judge.reference if fault.judge else fault.outcome
+    def _why_no_further(self, work: _Work, edited: Version, outcome: Outcome) -> str:
+        before = work.judge.reference if work.judge else work.outcome
         is_as_before = (outcome.error, outcome.passes) == (before.error, before.passes)
         if (
             outcome.error
             and not outcome.has_failed
             and not is_as_before
-            and (fault.judge or outcome.passes <= before.passes + 1)
+            and (work.judge or outcome.passes <= before.passes + 1)
         ):
             return f"the script stops with {outcome.error}"
         if outcome.has_failed and not outcome.problems:
             return "the error remains"
-        if outcome.has_failed and outcome.passes < fault.outcome.passes and fault.problem.stale_nodes:
+        if outcome.has_failed and outcome.passes < work.outcome.passes and work.problem.stale_nodes:
             return "the script fails sooner"
-        if outcome.has_failed and not fault.outcome.has_failed:
+        if outcome.has_failed and not work.outcome.has_failed:
             return "it brings another in-place error"
-        for problem in self._same_problems(fault, edited, outcome):
-            if outcome.passes <= fault.outcome.passes and problem.stale_nodes >= fault.problem.stale_nodes:
+        for problem in self._same_problems(work, edited, outcome):
+            if outcome.passes <= work.outcome.passes and problem.stale_nodes >= work.problem.stale_nodes:
                 return "the error remains"
             if not problem.stale_nodes:
                 return "the error remains"
         return ""
 
-    def _same_problems(self, fault: _Fault, edited: Version, outcome: Outcome) -> list[Problem]:
-        lines = fault.version.original_lines(fault.problem.lines)
-        alike = (each for each in outcome.problems if bool(each.stale_nodes) == bool(fault.problem.stale_nodes))
+    def _same_problems(self, work: _Work, edited: Version, outcome: Outcome) -> list[Problem]:
+        lines = work.version.original_lines(work.problem.lines)
+        alike = (each for each in outcome.problems if bool(each.stale_nodes) == bool(work.problem.stale_nodes))
         return [each for each in alike if edited.original_lines(each.lines) <= lines]
 
-    def _is_gone(self, fault: _Fault, edited: Version) -> bool:
-        return not self._same_problems(fault, edited, self._trials.run(edited, Mode.TRACKED))
+    def _is_gone(self, work: _Work, edited: Version) -> bool:
+        return not self._same_problems(work, edited, self._trials.run(edited, Mode.TRACKED))
 
-    def _judge(self, fault: _Fault, candidate: Candidate, edited: Version) -> list[Version]:
+    def _judge(self, work: _Work, candidate: Candidate, edited: Version) -> list[Version]:
         """Returns what the search finds from here if the edit is sure. If it is only a choice, it is put by."""
-        record = self._record_of(fault, edited)
-        if fault.judge is None:
+        record = self._record_of(work, edited)
+        if work.judge is None:
             judgement = Judgement(Verdict.CHOICE if candidate.doubt else Verdict.RUNS, candidate.doubt)
         else:
-            judgement = fault.judge.judge(candidate, record, partial(self._frozen, fault, edited))
+            judgement = work.judge.judge(candidate, record, partial(self._frozen, work, edited))
         verdict = judgement.verdict
         reason = judgement.reason
         if verdict is None:
             self._note(candidate, f"rejected: {reason}")
             return []
-        if verdict is not Verdict.CHOICE and not fault.has_other_reading:
+        if verdict is not Verdict.CHOICE and not work.has_other_reading:
             self._note(candidate, _SAID[verdict], is_kept=True)
-            updates = fault.judge.reference.record.updates if fault.judge else 0
+            updates = work.judge.reference.record.updates if work.judge else 0
             meaning = "" if verdict is Verdict.SAME and not candidate.recomputes else candidate.meaning
-            return self.solve(edited.with_step(Step(candidate.summary, verdict, meaning, updates)))
-        fault.has_other_reading |= candidate.is_other_reading and judgement.differs
+            return self.solve(edited.with_kept(KeptEdit(candidate.summary, verdict, meaning, updates)))
+        work.has_other_reading |= candidate.is_other_reading and judgement.differs
         self._note(candidate, f"a choice: {reason or _SAID[verdict]}", is_kept=True)
-        clearing = fault.problem.clearing
+        clearing = work.problem.clearing
         if clearing is not None and record.leaks and not judgement.differs:
             both = Candidate(f"{candidate.summary}, and {clearing.summary}", (*candidate.edits, *clearing.edits))
             both = replace(both, meaning=f"{candidate.meaning} {clearing.meaning}".strip())
-            if (cleared := self._run(fault, both)) is not None:
+            if (cleared := self._run(work, both)) is not None:
                 self._note(both, "a choice: it changes the gradients", is_kept=True)
-                self._put_by(fault, both, cleared)
+                self._put_by(work, both, cleared)
         meaning = candidate.meaning or "It gives the gradients of your code as written."
-        doubts = [reason] * (not judgement.differs) + [LEAK] * (record.leaks and bool(fault.problem.stale_nodes))
+        doubts = [] if judgement.differs else [reason]
+        if record.leaks and work.problem.stale_nodes:
+            doubts.append(LEAK)
         meaning += "".join(f" But {doubt}." for doubt in dict.fromkeys(filter(None, doubts)))
-        self._put_by(fault, replace(candidate, meaning=meaning), edited)
+        self._put_by(work, replace(candidate, meaning=meaning), edited)
         return []
 
-    def _put_by(self, fault: _Fault, candidate: Candidate, edited: Version) -> None:
+    def _put_by(self, work: _Work, candidate: Candidate, edited: Version) -> None:
         """Of two edits that train alike, the first is enough."""
-        record = self._record_of(fault, edited)
-        judge = fault.judge
-        if judge is None or not any(judge.are_alike(each.record, record) for each in fault.choices):
+        record = self._record_of(work, edited)
+        judge = work.judge
+        if judge is None or not any(judge.are_alike(each.record, record) for each in work.choices):
             is_starving = judge is not None and starves(judge.reference.record, record)
             meaning = candidate.meaning + (" Some weights then get no gradient at all." if is_starving else "")
-            fault.choices.append(
-                _Choice(edited.with_step(Step(candidate.summary, Verdict.CHOICE, meaning)), record, is_starving)
+            work.choices.append(
+                _Choice(edited.with_kept(KeptEdit(candidate.summary, Verdict.CHOICE, meaning)), record, is_starving)
             )
 
-    def _record_of(self, fault: _Fault, edited: Version) -> Record:
+    def _record_of(self, work: _Work, edited: Version) -> TrainingRecord:
         """If a later fault stops its run, it is made to run past that as the reference is."""
         outcome = self._trials.run(edited, Mode.TRACKED)
         if outcome.problems and outcome.problems[0].stale_nodes:
             return self._trials.run(edited, Mode.REFERENCE, outcome.passes).record
         return outcome.record
 
-    def _frozen(self, fault: _Fault, edited: Version) -> tuple[Record, Record]:
-        reference, other = (
-            self._trials.run(each, Mode.FROZEN, fault.outcome.passes) for each in (fault.version, edited)
-        )
+    def _frozen(self, work: _Work, edited: Version) -> tuple[TrainingRecord, TrainingRecord]:
+        reference, other = (self._trials.run(each, Mode.FROZEN, work.outcome.passes) for each in (work.version, edited))
         return reference.record, other.record
 
     def _finish(self, version: Version, outcome: Outcome) -> list[Version]:
@@ -240,7 +240,7 @@ class Search:
         removals = [
             each.removal for each in needless if version.original_line(each.file, each.line) in version.kept_graphs
         ]
-        tidied = version.with_edits(removals).with_step(Step("drop the needless `retain_graph=True`", Verdict.SAME))
+        tidied = version.with_edits(removals).with_kept(KeptEdit("drop the needless `retain_graph=True`", Verdict.SAME))
         candidate = Candidate("all of it, under plain PyTorch", ())
         self._progress.trying(candidate.summary)
         if removals and not (plain := self._trials.run(tidied, Mode.PLAIN)).has_failed:

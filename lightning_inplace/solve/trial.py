@@ -24,7 +24,7 @@ from lightning_inplace._torch.replacements import BACKWARD
 from lightning_inplace._torch.state import in_func_transform, running_eagerly, without_function_modes
 from lightning_inplace._torch.tensors import tensors_in
 from lightning_inplace.diagnosis.cuts import LossGraph
-from lightning_inplace.errors import InplaceError, fault_behind, is_inplace_error
+from lightning_inplace.errors import InplaceError, inplace_error_behind, is_inplace_error
 from lightning_inplace.fixes.edits import Problem
 from lightning_inplace.fixes.retention import RetainedGraphs, Retention
 from lightning_inplace.fixes.stale import stale_problem
@@ -36,9 +36,9 @@ from lightning_inplace.repair.repairer import Repairer
 from lightning_inplace.report import Report
 from lightning_inplace.run.failure import describe_error
 from lightning_inplace.run.front_end import FrontEnd
-from lightning_inplace.solve.gradients import Gradients, Site, paths_in
+from lightning_inplace.solve.gradients import Gradients, UserStack, paths_in
 from lightning_inplace.solve.lightning_batches import follow_batches
-from lightning_inplace.solve.record import Record
+from lightning_inplace.solve.record import TrainingRecord
 from lightning_inplace.solve.reference import Freezer, SameMasks, TolerantRepairer
 from lightning_inplace.solve.sandbox.process import Script, finish, output_tail
 from lightning_inplace.tracking.ledger import weights_of
@@ -94,7 +94,7 @@ class Outcome:
     details: str = ""
     problems: list[Problem] = field(default_factory=list)
     retentions: list[Retention] = field(default_factory=list)
-    record: Record = field(default_factory=Record)
+    record: TrainingRecord = field(default_factory=TrainingRecord)
     report: Report = field(default_factory=Report)
 
 
@@ -141,8 +141,8 @@ class _PlainTrial:
         outcome = self._outcome
         outcome.has_ended = error is None
         if error is not None:
-            outcome.has_failed = fault_behind(error) is not None
-            outcome.error = describe_error(fault_behind(error) or error)
+            outcome.has_failed = inplace_error_behind(error) is not None
+            outcome.error = describe_error(inplace_error_behind(error) or error)
             frames = [each for each in traceback.extract_tb(error.__traceback__) if is_users(each.filename)]
             outcome.details = "\n".join(filter(None, [output_tail(), "".join(traceback.format_list(frames)).rstrip()]))
         self._finish()
@@ -165,7 +165,7 @@ class _PlainTrial:
 class _Window:
     """The updates from the first fault on."""
 
-    site: Site
+    site: UserStack
     first_pass: int
     first_step: int
     visits: int = 0
@@ -215,10 +215,14 @@ class _TrackedTrial(_PlainTrial):
 
     def end(self, error: BaseException | None) -> NoReturn:
         failure = self._findings.failure
-        if isinstance(fault := fault_behind(error), InplaceError) and failure and not self._outcome.problems:
+        if (
+            isinstance(inplace_error := inplace_error_behind(error), InplaceError)
+            and failure
+            and not self._outcome.problems
+        ):
             with without_function_modes():
                 self._outcome.problems = self._findings.patching.problems(failure.faults)
-        super().end(fault or error)
+        super().end(inplace_error or error)
 
     def _run_pass(self, engine: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         """It runs beneath the tracking, which therefore sees the script's own arguments."""
@@ -268,7 +272,7 @@ class _TrackedTrial(_PlainTrial):
             self._window = self._latest
             self._window.visits = 1
 
-    def _is_over(self, window: _Window, site: Site) -> bool:
+    def _is_over(self, window: _Window, site: UserStack) -> bool:
         """It ends just before the failing line would run once more, and once each optimizer concerned has stepped."""
         gradients = self._gradients
         has_stepped = gradients.steps - window.first_step >= UPDATES and not gradients.awaiting_step(window.first_step)
@@ -324,7 +328,7 @@ class _TrackedTrial(_PlainTrial):
         finish(outcome)
 
 
-def _users_lines() -> Site:
+def _users_lines() -> UserStack:
     frames = traceback.walk_stack(sys._getframe())
     return tuple((frame.f_code.co_filename, line) for frame, line in frames if is_users(frame.f_code.co_filename))
 

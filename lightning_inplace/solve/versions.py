@@ -23,7 +23,7 @@ class Verdict(IntEnum):
 
 
 @dataclass(frozen=True)
-class Step:
+class KeptEdit:
     """One edit that has passed. `meaning` says what it trains, unless that is what the code as written trains."""
 
     summary: str
@@ -43,7 +43,7 @@ class Version:
     """
 
     files: Mapping[str, tuple[bytes, bytes]] = field(default_factory=dict)
-    steps: tuple[Step, ...] = ()
+    steps: tuple[KeptEdit, ...] = ()
     least_passes: int = 0
     kept_graphs: frozenset[tuple[str, int]] = frozenset()
     last_run: str = ""
@@ -68,7 +68,7 @@ class Version:
             compile(files[path][1], path, "exec", dont_inherit=True)
         return replace(self, files=files)
 
-    def with_step(self, step: Step) -> "Version":
+    def with_kept(self, step: KeptEdit) -> "Version":
         return replace(self, steps=(*self.steps, step))
 
     def original_line(self, file: str, line: int) -> tuple[str, int]:

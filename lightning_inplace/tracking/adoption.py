@@ -28,7 +28,7 @@ from lightning_inplace.tracking.post_mortem import save_of, writes_since
 from lightning_inplace.tracking.reach import BackwardPass, executed_nodes
 from lightning_inplace.tracking.records import Backup, Cost, Level, Owner, Save, Storage
 from lightning_inplace.tracking.saving import SaveHooks
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 
 # A write that hits no save may still be on a line that is at fault later in the step, so its old values are kept too.
 _MOST_BYTES_OF_A_HARMLESS_WRITE = 16 << 20
@@ -38,7 +38,7 @@ _MOST_NODES_SEARCHED = 1000  # in a batch. A long chain of nodes that Python has
 class Adopter:
     """Keeps the undo log, and makes backups from it."""
 
-    def __init__(self, records: Records, hooks: SaveHooks) -> None:
+    def __init__(self, records: TrackingState, hooks: SaveHooks) -> None:
         self._records = records
         self._ledger = records.ledger
         self._log = records.undo_log

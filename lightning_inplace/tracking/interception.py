@@ -53,7 +53,7 @@ from lightning_inplace.tracking.quiet_calls import QuietCalls
 from lightning_inplace.tracking.reach import BackwardPass
 from lightning_inplace.tracking.recorder import Recorder
 from lightning_inplace.tracking.records import Level
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 from lightning_inplace.tracking.threads import Args, EngineThreads, Kwargs, ThreadState
 from lightning_inplace.tracking.transparency import NATIVE_TYPES, RecursionRoom, stand_in_for, unwrapped_function
 from lightning_inplace.tracking.watch import Watch
@@ -70,7 +70,7 @@ class Interception(TorchFunctionMode):
     """
 
     def __init__(
-        self, records: Records, recorder: Recorder, listeners: Sequence[Listener], root: Call, anchor: int
+        self, records: TrackingState, recorder: Recorder, listeners: Sequence[Listener], root: Call, anchor: int
     ) -> None:
         self.records = records
         self.recorder = recorder

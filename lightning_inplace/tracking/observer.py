@@ -18,7 +18,7 @@ from lightning_inplace.tracking.records import Fault, Save, Storage, Write
 
 Event = tuple[Callable[..., None], ...]
 # Given a refused write, it changes the operation's arguments and returns True if the operation is to run again.
-Retry = Callable[[Fault], bool]
+SecondCall = Callable[[Fault], bool]
 
 
 class Observer:
@@ -193,7 +193,7 @@ class Intervention:
         """Backward has come to an overwritten save. Returns what it is to read, or None to let the fault stand."""
         return None
 
-    def prepare_retry(self, operation: Operation) -> Retry | None:
+    def prepare_second_call(self, operation: Operation) -> SecondCall | None:
         """A write is about to run. Returns what to do if PyTorch refuses it."""
         return None
 

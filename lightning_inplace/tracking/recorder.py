@@ -34,7 +34,7 @@ from lightning_inplace.origins import is_ours, is_plumbing
 from lightning_inplace.tracking.adoption import Adopter
 from lightning_inplace.tracking.faults import faults_behind_error, refused_fault, take_checksums
 from lightning_inplace.tracking.ledger import weights_among
-from lightning_inplace.tracking.observer import Explain, Intervention, Retry
+from lightning_inplace.tracking.observer import Explain, Intervention, SecondCall
 from lightning_inplace.tracking.operations import (
     ADDRESSES,
     BACKWARD,
@@ -47,7 +47,7 @@ from lightning_inplace.tracking.places import CallSite
 from lightning_inplace.tracking.reach import BackwardPass, FailedPass
 from lightning_inplace.tracking.records import Fault, Level, Storage, Write
 from lightning_inplace.tracking.saving import PackHook, SaveHooks
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
 
 _IN_TRANSFORM = "Code inside a torch.func transform ran untracked, so silent faults in it were not looked for."
@@ -81,7 +81,7 @@ class Recorder:
     With no `intervention`, nothing is kept for a repair. With no `explain`, errors pass as they are.
     """
 
-    def __init__(self, records: Records, intervention: Intervention | None, check_silent: bool) -> None:
+    def __init__(self, records: TrackingState, intervention: Intervention | None, check_silent: bool) -> None:
         self._records = records
         self._ledger = records.ledger
         self._observers = records.observers
@@ -106,7 +106,7 @@ class Recorder:
             self._note_unseen(_IN_TRANSFORM)
             return site.stand_in(function, args, kwargs)
         before = None
-        retry = None
+        second_call = None
         hook = None
         try:
             with without_function_modes():
@@ -122,7 +122,7 @@ class Recorder:
                     observers.tell(observers.starting, operation)
                 if operation.targets or op.may_write or operation.statistics or site.has_written_unannounced:
                     before = self._prepare_writes(operation)
-                    retry = intervention.prepare_retry(operation) if len(operation.targets) == 1 else None
+                    second_call = intervention.prepare_second_call(operation) if len(operation.targets) == 1 else None
                 can_save = _can_save(operation)
         except Exception:
             self._gaps.internal_error("record an operation")
@@ -147,10 +147,10 @@ class Recorder:
                 push_hooks(hook, self._unpack)
             if observers.calling:
                 observers.announce(observers.calling, operation)
-            if retry is None:
+            if second_call is None:
                 result = site.stand_in(function, args, kwargs)
             else:
-                result = self._call_or_retry(operation, function, retry)
+                result = self._call_again_if_refused(operation, function, second_call)
         except RuntimeError as error:
             explained = self.explained(state, operation, error)
             if explained is None:
@@ -192,7 +192,9 @@ class Recorder:
         if self._check_silent and self._records.level is Level.TRACKED:
             self._gaps.add(sentence)
 
-    def _call_or_retry(self, operation: Operation, function: Callable[..., Any], retry: Retry) -> Any:
+    def _call_again_if_refused(
+        self, operation: Operation, function: Callable[..., Any], second_call: SecondCall
+    ) -> Any:
         call = operation.place.call_site.stand_in
         try:
             return call(function, operation.args, operation.kwargs)
@@ -200,7 +202,7 @@ class Recorder:
             is_allowed = False
             with without_function_modes(), self._gaps.guarding("decide on a repair"):
                 if refusal_kind(str(error)) and not operation.has_written():
-                    is_allowed = retry(refused_fault(self._ledger, operation, str(error)))
+                    is_allowed = second_call(refused_fault(self._ledger, operation, str(error)))
             if not is_allowed:
                 raise
         return call(function, operation.args, operation.kwargs)

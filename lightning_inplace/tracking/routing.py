@@ -37,7 +37,7 @@ from lightning_inplace.tracking.operations import BUFFER_BROADCAST, CHECKPOINT, 
 from lightning_inplace.tracking.places import CallSite
 from lightning_inplace.tracking.recorder import drop_own_hooks, own_hooks_lifted
 from lightning_inplace.tracking.records import Level, Save
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
 from lightning_inplace.tracking.write_trap import WriteTrap, is_for_our_mode_alone
 
@@ -98,7 +98,7 @@ def set_level(interception: Interception, level: Level) -> None:
     interception.set_level(level)
 
 
-def restore_attributes(records: Records) -> None:
+def restore_attributes(records: TrackingState) -> None:
     records.replaced_for = Level.OFF
     _TRAP.release(records)
     for replacements in (_FOR_THE_MODE, _ATTRIBUTES, _NEVER_LIFTED):
@@ -145,7 +145,7 @@ def stop(interception: Interception) -> None:
         _thread.interceptions[-1].activate(True)
 
 
-def listen_to_optimizers(listener: StepListener, records: Records) -> None:
+def listen_to_optimizers(listener: StepListener, records: TrackingState) -> None:
     """Calls `listener` after each optimizer step on this thread, whether or not anything is intercepted.
 
     Likewise, the observers hear of the labels.
@@ -363,7 +363,7 @@ def _enter_compiled(caller: FrameType, runs_eagerly: bool) -> None:
         undo.callback(_note_compiled_call, interception.records, site, next_node_number())
 
 
-def _note_compiled_call(records: Records, site: CallSite, first_node: int) -> None:
+def _note_compiled_call(records: TrackingState, site: CallSite, first_node: int) -> None:
     if next_node_number() > first_node:
         records.journal.open()
         records.journal.add(site, records.ledger.next_serial(), first_node, next_node_number())

@@ -18,7 +18,7 @@ from lightning_inplace.tracking.observer import Explain, Intervention
 from lightning_inplace.tracking.operations import Operation
 from lightning_inplace.tracking.reach import WATCHED_SAVES, BackwardPass, Reader
 from lightning_inplace.tracking.records import Fault, Save
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 from lightning_inplace.tracking.threads import EngineThreads
 
 # PyTorch's own words for its other check, which hooks switch off as well.
@@ -54,7 +54,7 @@ class PackHook:
 class SaveHooks:
     """Records each save, and checks it when backward reads it."""
 
-    def __init__(self, records: Records, intervention: Intervention, check_silent: bool) -> None:
+    def __init__(self, records: TrackingState, intervention: Intervention, check_silent: bool) -> None:
         self._records = records
         self._ledger = records.ledger
         self._observers = records.observers

@@ -14,7 +14,7 @@ from lightning_inplace.tracking.records import Fault, Level
 from lightning_inplace.tracking.undo_log import UndoLog
 
 
-class Records:
+class TrackingState:
     """One run's records.
 
     Attributes:

@@ -18,7 +18,7 @@ from lightning_inplace.tracking.adoption import could_be_a_harmless_write_to_dat
 from lightning_inplace.tracking.operations import BACKWARD, Op, Operation, has_writing_keyword
 from lightning_inplace.tracking.places import CallSite, Place
 from lightning_inplace.tracking.recorder import Recorder
-from lightning_inplace.tracking.state import Records
+from lightning_inplace.tracking.state import TrackingState
 from lightning_inplace.tracking.threads import Args, Kwargs, ThreadState
 
 
@@ -28,7 +28,7 @@ class Watch:
     A write that may matter goes to the recorder, and so does all that runs inside a backward pass.
     """
 
-    def __init__(self, records: Records, recorder: Recorder) -> None:
+    def __init__(self, records: TrackingState, recorder: Recorder) -> None:
         self._ledger = records.ledger
         self._journal = records.journal
         self._recorder = recorder

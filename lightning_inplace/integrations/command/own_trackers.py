@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_inplace.errors import fault_behind
+from lightning_inplace.errors import inplace_error_behind
 from lightning_inplace.gaps import logging_io_errors
 from lightning_inplace.integrations import plain
 from lightning_inplace.integrations.loop import Loop, new_publisher
@@ -54,18 +54,18 @@ class OwnTrackers:
 
     def listen(self) -> None:
         """From now on, each tracker that the script makes reports here."""
-        vars(plain)["Loop"] = lambda *arguments: _TrackersLoop(self, *arguments)
+        plain.loop_factory = lambda *arguments: _TrackersLoop(self, *arguments)
 
     def publisher(self) -> "Publisher":
         self._publisher = self._publisher or new_publisher(self._dirpath, self.home, self._rank)
         return self._publisher
 
     def have_explained(self, error: BaseException | None) -> bool:
-        return id(fault_behind(error)) == self._explained
+        return id(inplace_error_behind(error)) == self._explained
 
     def add(self, loop: "_TrackersLoop", error: BaseException | None) -> None:
         run = loop.run
-        if (fault := fault_behind(error)) is not None:
+        if (fault := inplace_error_behind(error)) is not None:
             self._explained = id(fault)
         own_folder = run.options.folder and absolute_folder(run.options.folder)
         if run.ranks.rank or (own_folder and self._dirpath in (None, own_folder)):

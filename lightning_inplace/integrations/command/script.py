@@ -11,7 +11,7 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from lightning_inplace.errors import InplaceError, fault_behind
+from lightning_inplace.errors import InplaceError, inplace_error_behind
 from lightning_inplace.gaps import has_ended_well
 from lightning_inplace.integrations.import_hook import after_import
 from lightning_inplace.options import Options
@@ -92,7 +92,7 @@ class TrackedScript:
         self._loop = None
         if loop is None:
             return False
-        is_explained = fault_behind(error) is None or (self._trackers and self._trackers.have_explained(error))
+        is_explained = inplace_error_behind(error) is None or (self._trackers and self._trackers.have_explained(error))
         if (loop.is_idle or loop.is_displaced) and not loop.run.report.conflicts and is_explained:
             loop.run.abandon()
             loop.run.withdraw()

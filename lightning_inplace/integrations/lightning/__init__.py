@@ -1,1 +1,1 @@
-"""InplaceGuard: the only part that imports Lightning."""
+"""What the guard does inside a Trainer: follows a fit, retries a step, and tells the loggers."""

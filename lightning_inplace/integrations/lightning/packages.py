@@ -1,4 +1,7 @@
-"""Lightning comes in two packages. We import neither, since that adds warning filters and log handlers."""
+"""The classes of Lightning, from whichever of its two packages the user has imported.
+
+We import neither, since that adds warning filters and log handlers.
+"""
 
 import sys
 from functools import partial

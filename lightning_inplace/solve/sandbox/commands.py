@@ -19,7 +19,7 @@ from lightning_inplace.origins import installed_package
 from lightning_inplace.solve.sandbox import devices, outcome
 from lightning_inplace.solve.sandbox.outcome import Stopped, stop
 from lightning_inplace.solve.sandbox.overlay import Overlay
-from lightning_inplace.solve.sandbox.patches import Function, caller, module_of, wrap
+from lightning_inplace.solve.sandbox.wrapping import Function, caller, module_of, wrap
 
 _READS_ONLY = re.compile(
     r"(true|false|echo|printf|cat|ls|pwd|head|tail|grep|cut|tr|wc|df|du|free|ps|sleep|which|whoami|id|clear|stty|tput"

@@ -12,8 +12,8 @@ from typing import Any
 from lightning_inplace.solve.sandbox import backstop, commands, devices, files, native, outcome, services, sources
 from lightning_inplace.solve.sandbox.outcome import Trial
 from lightning_inplace.solve.sandbox.overlay import Overlay
-from lightning_inplace.solve.sandbox.patches import Function, with_argument, wrap
 from lightning_inplace.solve.sandbox.randomness import make_repeatable
+from lightning_inplace.solve.sandbox.wrapping import Function, with_argument, wrap
 
 _ENVIRONMENT = {
     "MPLBACKEND": "agg",

@@ -4,7 +4,7 @@ import os
 from typing import Any, NoReturn
 
 from lightning_inplace.solve.sandbox.outcome import SeveralDevices, stop
-from lightning_inplace.solve.sandbox.patches import Function, wrap
+from lightning_inplace.solve.sandbox.wrapping import Function, wrap
 
 
 def allow_only_one() -> None:

@@ -11,7 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from lightning_inplace.solve.sandbox.overlay import Overlay, Place, real
-from lightning_inplace.solve.sandbox.patches import Function, wrap
+from lightning_inplace.solve.sandbox.wrapping import Function, wrap
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _READERS = ("stat", "lstat", "access", "readlink", "statvfs", "getxattr", "listxattr", "chdir")

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from lightning_inplace.solve.sandbox.overlay import Overlay, exists, real
-from lightning_inplace.solve.sandbox.patches import Function, with_argument, wrap
+from lightning_inplace.solve.sandbox.wrapping import Function, with_argument, wrap
 
 # The function, the position and name of its path, and if it reads, writes anew or updates the file.
 # A fourth and fifth item are the position and name of an argument that says which: a mode, or a flag for sharing.

@@ -10,7 +10,7 @@ import numpy
 import torch
 import torch.utils.deterministic
 
-from lightning_inplace.solve.sandbox.patches import Function, caller, module_of, with_argument, wrap
+from lightning_inplace.solve.sandbox.wrapping import Function, caller, module_of, with_argument, wrap
 
 
 class Entropy:

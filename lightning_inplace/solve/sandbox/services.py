@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from lightning_inplace.solve.sandbox.outcome import Stopped, stop
-from lightning_inplace.solve.sandbox.patches import with_argument, wrap
+from lightning_inplace.solve.sandbox.wrapping import with_argument, wrap
 
 _SWITCHES = {
     "WANDB_MODE": "disabled",

@@ -7,7 +7,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from lightning_inplace.solve.sandbox.overlay import Overlay
-from lightning_inplace.solve.sandbox.patches import Function, wrap
+from lightning_inplace.solve.sandbox.wrapping import Function, wrap
 
 
 def write(sources: Mapping[str, bytes]) -> None:

@@ -62,7 +62,10 @@ def _replace(owner: object, attribute: str, around: Function) -> None:
 
 
 class _Finder:
-    """Wraps right after a module has run, so before another can copy a name from it."""
+    """Wraps right after a module has run, so before another can copy a name from it.
+
+    Unlike `after_import`, it copes with a loader that several modules share, and it stays for a reload.
+    """
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _waiting:
