@@ -60,7 +60,8 @@ def test_the_story_and_the_advice_come_before_the_layer_that_saved(open_tab, url
     expect(tab.locator(".told .written mark")).to_have_text(["critic_optimizer.step()"])
     expect(tab.locator(".told .remark").first).to_have_text("keeps the graph of critic")
     assert tab.locator(".fix p").inner_text() == conflict.advice.replace("`", "")
-    expect(tab.locator(".fix code").last).to_contain_text("advantage.detach()")
+    expect(tab.locator(".fix code").last).to_have_text("lightning-inplace solve")
+    expect(tab.locator(".finding summary .badge").last).to_have_text("cure: detach")
     expect(tab.locator(".also, .layers .badge")).to_have_count(0)
 
     expect(tab.locator(".saver .sites")).to_be_hidden()
@@ -71,7 +72,7 @@ def test_the_story_and_the_advice_come_before_the_layer_that_saved(open_tab, url
 @pytest.mark.slow
 def test_a_freed_graph_is_not_said_to_be_overwritten(open_tab, url):
     tab = open_tab(url, "freed")
-    expect(tab.locator(".finding summary .badge")).to_have_text(["open", "freed graph", "cure: detach"])
+    expect(tab.locator(".finding summary .badge")).to_have_text(["open", "freed graph"])  # only intent decides the cure
     expect(tab.locator(".told h4")).to_have_text(["Computed", "Freed", "Used", "Failed"])
     expect(tab.locator(".finding")).not_to_contain_text("overwrites")
 
