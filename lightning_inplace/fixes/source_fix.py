@@ -63,10 +63,12 @@ class SourceFix:
         self._traces: list[Trace] = []
         self._mended: dict[Rule, _Mended] = {}
         self._from_other_ranks: Plan = {}
+        self._unfinished_additions = 0  # Ctrl-C can cut one short, and an edit from half the evidence could be wrong
 
     def add_evidence(self, faults: list[tuple[Rule, Fault]], trace: Trace, batch: object) -> None:
         if not trace.runs:
             return
+        self._unfinished_additions += 1
         if not any(known is trace for known in self._traces):
             self._traces.append(trace)
         program = Program(self._names, [trace])
@@ -84,11 +86,13 @@ class SourceFix:
                 mended.copies[storage] = None
                 with suppress(Unprovable):
                     mended.copies[storage] = DataCopy(program, self._records.ledger, storage, write).edits(batch)
+        self._unfinished_additions -= 1
 
     def with_evidence(self, faults: list[tuple[Rule, Fault]], trace: Trace, batch: object) -> "SourceFix":
         """A copy that also knows of these faults, which no patch covers."""
         other = SourceFix(self._records)
         other._traces = [*self._traces]
+        other._unfinished_additions = self._unfinished_additions
         for rule, each in self._mended.items():
             other._mended[rule] = replace(each, hazards=dict(each.hazards), copies=dict(each.copies))
         other.add_evidence(faults, trace, batch)
@@ -186,6 +190,8 @@ class SourceFix:
         return any(all(code.co_name != "forward" for code, _ in hazard.place.instructions) for hazard in hazards)
 
     def _plan(self, program: Program, rules: Collection[Rule]) -> Plan:
+        if self._unfinished_additions:
+            return dict.fromkeys(rules, "the search for its edit was interrupted")
         ownership = Ownership(program)
         switched = self._needless_flags(program, ownership, rules)
         refused = {rule.write for rule in rules if rule.action == Action.SWITCH_ARGUMENT}

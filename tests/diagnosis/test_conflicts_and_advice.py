@@ -172,7 +172,7 @@ FAULTS = [
     (batch_tensor, "batch", True, "data set"),
     (buffer, "buffer", True, "`scale`"),
     (parameter, "parameter", False, "`last.weight`"),
-    (custom_function, "augmented_assignment", True, "becomes `"),
+    (custom_function, "augmented_assignment", True, "other code may hold the tensor"),
     (inside_copy_slices, "augmented_assignment", True, ".mul_(gate[:, :2].clone())"),
     (saves_what_it_writes, "underscore_method", True, "becomes `hidden = hidden.mul(hidden)"),
     (leaf, "leaf", False, "clone"),

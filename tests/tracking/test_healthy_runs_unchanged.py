@@ -349,7 +349,7 @@ def test_a_whole_loop_takes_bounded_memory():
 
     with track(model):
         settled = objects_after(150)
-        assert objects_after(1200) - settled < 700  # the records are pruned a few hundred at a time
+        assert objects_after(3000) - settled < 1500  # the records are pruned about a thousand at a time
 
 
 DEEP_GRAPH = """

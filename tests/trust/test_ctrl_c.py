@@ -123,6 +123,16 @@ def test_it_arrives_from_inside_code_whose_cleanup_raises_another_error(monkeypa
         Model(is_faulty=True)(torch.ones(2, 4)).backward()
 
 
+def test_no_diff_is_made_from_half_the_evidence(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("lightning_inplace.fixes.overwrites.storages_in", interrupt)
+    with pytest.raises(KeyboardInterrupt), track(fix=True) as tracker:
+        Model(is_faulty=True)(torch.ones(2, 4)).backward()
+    assert not tracker.report.diff
+
+
 def test_one_that_has_arrived_is_not_raised_again_by_a_failed_write(caplog):
     try:
         raise KeyboardInterrupt
