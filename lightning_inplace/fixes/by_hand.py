@@ -66,8 +66,11 @@ def _edit(text: str) -> Instruction:
 def _on_module(name: str, names: Names, copies_saves: bool) -> Instruction:
     """Has the module save copies, or else switches its flag off."""
     root, _, path = name.partition(".")
-    comment = f"model is the {root}" if names.is_root(root) else ""
-    path = path if names.is_root(root) else name
-    module = f'model.get_submodule("{path}")' if path or not comment else "model"
+    if names.is_root(root):
+        module = f'model.get_submodule("{path}")' if path else "model"
+        comment = f"model is the {root}"
+    else:
+        module = f'model.get_submodule("{name}")'
+        comment = ""
     code = f"copy_saved_tensors({module})" if copies_saves else f"{module}.inplace = False"
     return Instruction(code, comment, copies_saves)

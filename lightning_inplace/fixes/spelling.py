@@ -19,10 +19,15 @@ def replace(program: Program, node: Node, text: str) -> list[Edit]:
     return [_edit(program, node, span_of(node), text)]
 
 
+def callee_of(call: ast.Call) -> str:
+    """The name of the function or method, without its owner."""
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
 def rename(program: Program, call: ast.Call, name: str) -> list[Edit]:
     """Calls another method, or another function of the same module."""
     _, line, _, end = span_of(call.func)
-    old = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+    old = callee_of(call)
     return [_edit(program, call, (line, line, end - len(old.encode()), end), name)]
 
 

@@ -98,7 +98,7 @@ def likely_flags(program: Program, write: Write) -> Iterator[tuple[list[Edit], s
     found = []
     for file in files:
         for call in (node for node in ast.walk(syntax_of(file)) if isinstance(node, ast.Call)):
-            callee = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+            callee = spelling.callee_of(call)
             is_own = cls is not None and callee == cls.__name__
             value = inplace_argument(call, cls if is_own else None)
             if value is not None and (is_own or not (hasattr(nn, callee) or hasattr(functional, callee))):

@@ -145,9 +145,13 @@ def left_out(items: Sequence[object], most: int, noun: str) -> list[str]:
 
 
 def _names(layer: Layer) -> list[str]:
-    # The end of a long path is the part that tells it from its neighbours.
     names = printable(layer.name or ROOT_LABEL), printable(layer.module_class)
-    return [name if len(name) <= _WIDEST_NAME else "..." + name[3 - _WIDEST_NAME :] for name in names]
+    return [shortened_name(name, _WIDEST_NAME) for name in names]
+
+
+def shortened_name(name: str, width: int) -> str:
+    """Keeps the end of a long path, which is the part that tells it from its neighbours."""
+    return name if len(name) <= width else "..." + name[3 - width :]
 
 
 def _sizes(*counts: int | None) -> list[str]:

@@ -117,9 +117,14 @@ class SideEffects:
             run.side_effect = run.side_effect or effect
 
 
+def _attributes_of(module: Module) -> list[object]:
+    """The values of all but those that every module has."""
+    return [value for name, value in vars(module).items() if name not in _STOCK_ATTRIBUTES]
+
+
 def _state_of(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, object]:
     """What a call could change, under the words for that change."""
-    attributes = [value for name, value in vars(module).items() if name not in _STOCK_ATTRIBUTES]
+    attributes = _attributes_of(module)
     return {
         _DRAWS: (hash(random.getstate()), pickle.dumps(numpy.random.get_state(legacy=False))),
         _CHANGES_ITSELF: _fingerprint([*own_buffers(module).values(), *attributes]),
@@ -131,7 +136,7 @@ def _settings_of(module: Module | None) -> list[object]:
     """What its forward may depend on: its mode, attributes and weights, and the globals that its code names."""
     if module is None or isinstance(module, torch.jit.ScriptModule):
         return []
-    attributes = [value for name, value in vars(module).items() if name not in _STOCK_ATTRIBUTES]
+    attributes = _attributes_of(module)
     values = [module.training, *attributes, *own_parameters(module).values(), *own_buffers(module).values()]
     forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
     if not type(module).__module__.startswith("torch.") and hasattr(forward, "__code__"):

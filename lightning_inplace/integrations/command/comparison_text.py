@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from lightning_inplace.output.comparison import Change, Comparison, Fate, LayerChange, Total
 from lightning_inplace.output.findings import Finding
-from lightning_inplace.output.tables import ROOT_LABEL, left_out
+from lightning_inplace.output.tables import ROOT_LABEL, left_out, shortened_name
 from lightning_inplace.text import fold_names, location, printable, site_heading, size
 
 _MOST_FINDINGS = 12
@@ -55,8 +55,7 @@ def _class_lines(layers: list[LayerChange]) -> list[str]:
 def _layer_lines(layers: list[LayerChange]) -> list[str]:
     rows = [["layer", "kept before", "after", "change", "forward ms", "backward ms"]]
     for layer in layers[:_MOST_LAYERS]:
-        name = printable(layer.name or ROOT_LABEL)
-        name = name if len(name) <= _WIDEST_NAME else "..." + name[3 - _WIDEST_NAME :]
+        name = shortened_name(printable(layer.name or ROOT_LABEL), _WIDEST_NAME)
         before, after, change = _cells(layer.saved_bytes, size)
         times = [" -> ".join(_cells(each, "{:,.2f}".format)[:2]) for each in (layer.forward_ms, layer.backward_ms)]
         rows.append([name, before, after, f"only {layer.only_in}" if layer.only_in else change, *times])
