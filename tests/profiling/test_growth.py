@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from contextlib import nullcontext
 from functools import partial
+from statistics import median
 
 import lightning as L
 import pytest
@@ -91,6 +92,11 @@ def joined(model, count):
 
 
 def true_rate(loop):
+    """The median of three, since the profiler's sum is now and then off by a whole tensor."""
+    return median(one_rate(loop) for _ in range(3))
+
+
+def one_rate(loop):
     kept = []
 
     def work(count):
