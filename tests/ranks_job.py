@@ -1,5 +1,8 @@
 """Jobs for two gloo ranks on loopback. `python ranks_job.py JOB STRATEGY` starts both."""
 
+import atexit
+import gc
+import multiprocessing
 import sys
 import time
 import warnings
@@ -17,6 +20,13 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_inplace import InplaceGuard, InplaceWarning, track
+
+
+def leave_group():
+    """Ends gloo's threads. One that frees a tensor while Python shuts down would abort the process."""
+    gc.collect()  # an old DDP wrapper would keep the group, and so its threads
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 def doubled(hidden, is_faulty):
@@ -40,6 +50,11 @@ class Model(Net):
             self.first = nn.Sequential(self.first, nn.Linear(4, 4))
             for module in (self.first[0], self.first[1], self.first, self.last):
                 fsdp.fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+    def teardown(self, stage):
+        # A spawned rank never comes to the end of this file.
+        if multiprocessing.parent_process():
+            atexit.register(leave_group)
 
     def shift(self, hidden):
         hidden = hidden.sigmoid()
@@ -249,3 +264,4 @@ if __name__ == "__main__":
         train(strategy, FAILURES[job][0], InplaceGuard(**FAILURES[job][1]))
     else:
         globals()[job](strategy)
+        leave_group()
