@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from lightning_inplace.fixes import spelling
 from lightning_inplace.fixes.edits import Candidate, Edit
+from lightning_inplace.fixes.item_loops import as_comprehension
 from lightning_inplace.fixes.overwrites import OUT_OF_PLACE, SET_FLAG, TO_A_COPY, Hazard
 from lightning_inplace.fixes.refusals import MAY_LAST
 from lightning_inplace.fixes.switches import inplace_argument, likely_flags
@@ -76,6 +77,8 @@ class Redirects:
                 is_lost = self._is_dead(node, form.rebound) or (write.to_leaf and self._is_trained(form.rebound))
                 if not (is_lost or (saves_too and form.summary == TO_A_COPY)):
                     found.append(self._judged(form, write, sightings))
+                elif form.summary == OUT_OF_PLACE:
+                    found += self._for_whole_container(node, form, write, sightings)
         return found
 
     def of_flags(self, summary: str, edits: list[Edit], modules: set[str], write: Write) -> Candidate:
@@ -112,6 +115,22 @@ class Redirects:
             start = self._start_of_block(statement, name, has_saves)
             edits = spelling.insert_before(program, start, f"{name} = {name}.clone()")
             yield _Form(TO_A_COPY, edits, holder, _MAY_BE_NO_TENSOR if object in other_types(holder, program) else "")
+
+    def _for_whole_container(
+        self, node: Node, form: _Form, write: Write, sightings: list[Sighting]
+    ) -> Iterator[Candidate]:
+        """The result is lost if it goes to a loop's variable, so the list behind that is made anew."""
+        # A leaf that gets no graph from the write is being stepped by hand, and must stay the same leaf.
+        is_step = write.to_leaf and not all(each.takes_gradient for each in sightings)
+        if is_step or not (write.is_under_grad and isinstance(form.rebound, ast.Name)):
+            return
+        if rebuilt := as_comprehension(self._program, self._program.statement_of(node), form.rebound, form.edits):
+            new = {(form.rebound.id,), (rebuilt.container.id, "[]")}
+            left = [
+                replace(each, aliases=[one for one in each.aliases if one.frame != 0 or one.path not in new])
+                for each in sightings
+            ]
+            yield self._judged(_Form(OUT_OF_PLACE, rebuilt.edits), write, left)
 
     def _start_of_block(self, statement: ast.stmt, name: str, has_saves: bool) -> ast.stmt:
         """A clone under no_grad would have no graph. One before a loop is enough, unless each round saves anew."""

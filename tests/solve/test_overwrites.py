@@ -204,6 +204,64 @@ def test_the_diff_is_the_authors_edit(source, old, new):
     assert_trains_like(solved.diffs[0], source, (old, new))
 
 
+ADAPTING = """\
+fast = {weights}
+run = lambda: torch.func.functional_call(self.first, {named}, x).tanh().square() @ {matrix}
+grads = torch.autograd.grad(run().square().mean(), {values}, create_graph=True)
+{update}
+return self.last(run())"""
+IN_A_LIST = {"named": "dict(zip(['weight', 'bias'], fast))", "matrix": "fast[0]", "values": "fast"}
+IN_A_DICT = {"named": "fast", "matrix": "fast['weight']", "values": "list(fast.values())"}
+
+
+@pytest.mark.parametrize(
+    ("weights", "parts", "loop", "comprehension", "names"),
+    [
+        (
+            "[each.clone() for each in self.first.parameters()]",
+            IN_A_LIST,
+            "for w, g in zip(fast, grads):\n    w -= 0.1 * g",
+            "fast = [w - 0.1 * g for w, g in zip(fast, grads)]",
+            ["fix.diff"],
+        ),
+        pytest.param(
+            "{name: each.clone() for name, each in self.first.named_parameters()}",
+            IN_A_DICT,
+            "for i, (name, w) in enumerate(fast.items()):\n    w.sub_(grads[i], alpha=0.1)",
+            "fast = {name: w.sub(grads[i], alpha=0.1) for i, (name, w) in enumerate(fast.items())}",
+            ["fix.diff"],
+            marks=slow,
+        ),
+        pytest.param(
+            "list(self.first.parameters())",
+            IN_A_LIST,
+            "for w, g in zip(fast, grads):\n    w -= 0.1 * g",
+            "fast = [w - 0.1 * g for w, g in zip(fast, grads)]",
+            ["choice_1.diff"],
+            marks=slow,
+        ),
+    ],
+    ids=["a list of copies", "a dict of copies", "the weights themselves"],
+)
+def test_a_loop_that_updates_each_item_becomes_a_comprehension(weights, parts, loop, comprehension, names):
+    source, right = (program(ADAPTING.format(weights=weights, update=each, **parts)) for each in (loop, comprehension))
+    solved = solve(source)
+    assert solved.names == names, solved.text
+    assert source_after(solved.diffs[0]) == right
+    assert_trains_like(solved.diffs[0], source, (source, right))
+
+
+def test_a_list_that_the_caller_reads_is_not_rebuilt_unasked():
+    source = program(
+        "levels = [squash(self.first(x * i)) for i in (1, 2)]\nreturn self.last(doubled(levels) + levels[0])",
+        top=f"{SQUASH}\ndef doubled(levels):\n    for level in levels:\n        level *= 2\n    return sum(levels)",
+    )
+    solved = solve(source)
+    assert (solved.status, solved.names) == (1, ["choice_1.diff", "choice_2.diff"]), solved.text
+    assert "reads `levels`" in solved.text
+    assert_trains_like(solved.diffs[1], source, ("x.tanh()", "x.tanh() * 1"))
+
+
 def test_a_write_that_the_caller_reads_is_offered_in_both_readings():
     source = program(
         "shared = self.first(x)\nfirst = head(self.last, shared)\nreturn first + head(self.last, shared)",
