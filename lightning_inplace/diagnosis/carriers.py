@@ -93,7 +93,7 @@ def carrier_of(path: StalePath) -> str:
 
 def _advice(path: StalePath, carrier: str, cure: Cure | None) -> str:
     """Nothing has been run, so it says what the graph shows, and spells out no edit."""
-    behind = path.live.networks_of(path.graph.weights_in(path.graph.below(path.stale)))
+    behind = path.stale_networks
     if cure is Cure.DETACH:
         finding = f"`{carrier}` carries the graph of {behind} into this loss. No optimizer waits for that gradient, "
         finding += "so it is most likely meant as a constant here."
@@ -113,8 +113,7 @@ def _advice(path: StalePath, carrier: str, cure: Cure | None) -> str:
 
 def _story(path: StalePath, carrier: str) -> list[StoryLine]:
     staleness = path.staleness
-    graph = path.graph
-    networks = path.live.networks_of(path.changed_weights or graph.weights_in(graph.below(path.stale)))
+    networks = path.live.networks_of(path.changed_weights or path.stale_weights)
     sources = [use.source for use in path.uses if use.source]
     is_earlier = path.cut.is_from_earlier_batch
     computed = list(

@@ -58,6 +58,8 @@ class StalePath:
     """One cut of the graph, in the user's own lines and names. It holds live values, so it must not be kept.
 
     Attributes:
+        failed: The running statements of the backward pass, outermost first.
+        spoiling: The same, for each place that spoiled the graph.
         stale: The nodes that cannot run.
         tainted: Those, and all that were computed from them.
         spoiled_at: The serial number by which they had become stale.
@@ -74,6 +76,7 @@ class StalePath:
         self.ledger = ledger
         self.statements = Statements()
         self.failed = self.statements.of(staleness.failed)
+        self.spoiling = [self.statements.of(place) for place in staleness.spoilers]
         self.stale = staleness.nodes & graph.children.keys()
         self.tainted = graph.above(self.stale)
         self.has_stepped = bool(stepped_since(graph, self.stale, ledger) or (not cut.trained and self._written_weights))
@@ -92,6 +95,16 @@ class StalePath:
         return self.graph.made_by(self.spoiled_at)
 
     @cached_property
+    def stale_weights(self) -> list[Tensor]:
+        """The weights behind the nodes that cannot run."""
+        return self.graph.weights_in(self.graph.below(self.stale))
+
+    @cached_property
+    def stale_networks(self) -> str:
+        """The user's names for the networks that have those weights."""
+        return self.live.networks_of(self.stale_weights)
+
+    @cached_property
     def changed_weights(self) -> list[Tensor]:
         """Those behind the old part of the graph that have been stepped or written to since."""
         stepped = weight_ids(stepped_since(self.graph, self.stale, self.ledger)) | self._written_weights.keys()
@@ -103,7 +116,7 @@ class StalePath:
     def _written_weights(self) -> dict[int, Write]:
         """The latest write by hand to each weight behind the stale nodes, if it came after them. By the weight's id."""
         made_at = min((place.serial for place in self.graph.places_of(self.stale)), default=0)
-        storages = {id(each): self.ledger.find(each) for each in self.graph.weights_in(self.graph.below(self.stale))}
+        storages = {id(each): self.ledger.find(each) for each in self.stale_weights}
         writes = {key: storage.last_write for key, storage in storages.items() if storage and storage.last_write}
         return {key: write for key, write in writes.items() if write.serial > made_at and not write.place.in_optimizer}
 
@@ -361,8 +374,7 @@ class StalePath:
 
     def failed_line(self) -> Statement | None:
         """The failed statement in the function that also changed the weights, which may only call the backward."""
-        spoilers = (self.statements.of(place) for place in self.staleness.spoilers)
-        shared = max((common_length(each, self.failed) for each in spoilers), default=len(self.failed))
+        shared = max((common_length(each, self.failed) for each in self.spoiling), default=len(self.failed))
         return self.failed[min(shared, len(self.failed) - 1)] if self.failed else None
 
     def outside_failure(self, place: Place) -> Statement | None:

@@ -8,7 +8,7 @@ Example:
 import io
 import tokenize
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from lightning_inplace.tracking.positions import Span
@@ -70,6 +70,13 @@ class Problem:
 
 class OverlapError(ValueError):
     """Two edits would change the same text."""
+
+
+def edited_excerpt(excerpt: str, first_line: int, edits: Iterable[Edit]) -> str:
+    """Makes the edits in some lines of a file, the first of which has this number."""
+    above = first_line - 1
+    shifted = (replace(each, span=(each.span[0] - above, each.span[1] - above, *each.span[2:])) for each in edits)
+    return edited(excerpt.encode(), shifted).decode()
 
 
 def edited(content: bytes, edits: Iterable[Edit]) -> bytes:

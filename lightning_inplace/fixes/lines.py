@@ -4,9 +4,8 @@ import ast
 import linecache
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
-from lightning_inplace.fixes.edits import Edit, edited
+from lightning_inplace.fixes.edits import Edit, edited_excerpt
 from lightning_inplace.tracking.positions import span_of
 
 _TAKES_AN_ATTRIBUTE = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
@@ -17,8 +16,7 @@ def text_of(file: str, statement: ast.stmt, edits: Iterable[Edit] = ()) -> str:
     first, last, _, _ = span_of(statement)
     lines = "".join(linecache.getlines(file)[first - 1 : last])
     own = (edit for edit in edits if first <= edit.span[0] <= last and edit.file == file)
-    shifted = [replace(each, span=(each.span[0] - first + 1, each.span[1] - first + 1, *each.span[2:])) for each in own]
-    return textwrap.dedent(edited(lines.encode(), shifted).decode()).rstrip()
+    return textwrap.dedent(edited_excerpt(lines, first, own)).rstrip()
 
 
 def has_own_lines(file: str, statement: ast.stmt) -> bool:

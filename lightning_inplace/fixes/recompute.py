@@ -38,12 +38,11 @@ def forwards_of(path: StalePath, nodes: set[Any]) -> Iterator[Forward]:
     casts = {node for weight in graph.weights for node in graph.parents[weight] if node.name().startswith("ToCopy")}
     stacks = [path.statements.of(place) for place in graph.places_of(nodes - casts or nodes)]
     later = graph.places_of(graph.above(nodes) - path.old)
-    spoiling = [path.statements.of(place) for place in path.staleness.spoilers]
     using = path.statements.of(later[0]) if later else path.failed
     depth = min((common_length(stack, using) for stack in stacks), default=0)
     for anchor in using[depth:]:
         # To run them before a call that goes on to change the weights would gain nothing.
-        is_too_early = any(anchor in stack for stack in spoiling) and not path.cut.is_from_earlier_batch
+        is_too_early = any(anchor in stack for stack in path.spoiling) and not path.cut.is_from_earlier_batch
         levels = [] if is_too_early else list(islice(_at_each_depth(stacks, depth), 2))
         levels = [statements for statements in levels if set(statements).isdisjoint(using)]
         for statements in levels:
@@ -109,7 +108,7 @@ def edits_for(path: StalePath, forward: Forward, changes: Sequence[Edit] = (), m
 
 def _units_of(path: StalePath, forward: Forward) -> list[ast.stmt]:
     """A loop or a branch that only computes goes as a whole."""
-    spoiling = [each for place in path.staleness.spoilers for each in path.statements.of(place)]
+    spoiling = [each for stack in path.spoiling for each in stack]
     kept_out = [
         each.node for each in (forward.anchor, *spoiling, *path.failed) if each.body is forward.statements[0].body
     ]

@@ -284,9 +284,7 @@ class SourceFix:
         try:
             # No run has ever relied on a write that PyTorch refuses, and nothing read its target in this batch.
             was_refused = all(rule.action == Action.SWITCH_ARGUMENT for rule in rules)
-            calls = program.calls_of(module)
-            is_unread = was_refused or (bool(calls) and all(map(ownership.has_private_input, calls)))
-            return is_unread and idle_callers_look_safe(program, module)
+            return (was_refused or ownership.has_private_inputs(module)) and idle_callers_look_safe(program, module)
         except Unprovable:
             return False
 

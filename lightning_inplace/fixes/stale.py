@@ -86,7 +86,7 @@ def _families(path: StalePath) -> list[Family]:
 
 def _may_train_later(path: StalePath, building: set[tuple[str, int]]) -> bool:
     """Whether the stale part's weights have no optimizer yet, and a line that has not run would give them one."""
-    idle = [each for each in path.graph.weights_in(path.graph.below(path.stale)) if id(each) not in path.cut.trained]
+    idle = [each for each in path.stale_weights if id(each) not in path.cut.trained]
     names = set(re.findall(r"[^\W\d]\w*", path.live.networks_of(idle))) - {"self", "weight", "bias"} if idle else set()
     for file in {statement.file for statement in (*path.failed, *path.computing)}:
         for call in (each for each in ast.walk(syntax_of(file)) if isinstance(each, ast.Call)):
@@ -100,8 +100,7 @@ def _may_train_later(path: StalePath, building: set[tuple[str, int]]) -> bool:
 
 def _repeats_an_update(path: StalePath) -> bool:
     """True where one line trains a network again on the same input, whose maker has not stepped, as with a critic."""
-    earlier = [path.statements.of(place) for place in path.staleness.spoilers]
-    return path.staleness.is_freed and path.cut.was_passed_over and path.failed in earlier
+    return path.staleness.is_freed and path.cut.was_passed_over and path.failed in path.spoiling
 
 
 def _detached_at_use(path: StalePath) -> Iterator[Candidate]:
@@ -147,8 +146,7 @@ def _detached_earlier(path: StalePath) -> Iterator[Candidate]:
         is_at_home = any(statement.body is line.body for line in computing)
         in_reach = {key for key in keys if is_at_home or is_attribute(key)}
         used += [(statement, expression) for expression in uses_of(in_reach, statement.node)]
-    losers = path.live.networks_of(graph.weights_in(graph.below(path.stale)))
-    yield _detaching(path, used, f"The earlier loss no longer trains {losers}, and only this one does.")
+    yield _detaching(path, used, f"The earlier loss no longer trains {path.stale_networks}, and only this one does.")
     # A discriminator's one verdict serves both losses: the first gets a detached input, and the second a new verdict.
     for forward in forwards_of(path, path.outdated) if path.outdated else ():
         inputs = _inputs_of(path, forward, path.old - path.outdated)
@@ -245,7 +243,7 @@ def _reattached(path: StalePath) -> Iterator[Candidate]:
 
 
 def _recomputing(path: StalePath, summary: str, edits: list[Edit]) -> Candidate:
-    networks = path.live.networks_of(path.graph.weights_in(path.graph.below(path.stale)))
+    networks = path.stale_networks
     if path.staleness.is_freed and not path.has_stepped:
         meaning = f"Each loss has a forward pass of its own, and both train {networks}."
         return Candidate(summary, tuple(edits), meaning=meaning, doubt=_TWO_PASSES, recomputes=True)
@@ -276,7 +274,7 @@ def _step_moved(path: StalePath) -> Iterator[Candidate]:
 
 def _spoilers_moved(path: StalePath) -> Iterator[Candidate]:
     """The lines that change the weights go after the backward pass, alone or with the rest of their update."""
-    stacks = [path.statements.of(place) for place in path.staleness.spoilers]
+    stacks = path.spoiling
     depth = min((common_length(stack, path.failed) for stack in stacks), default=0)
     if path.staleness.is_freed or not stacks or any(len(stack) <= depth for stack in (*stacks, path.failed)):
         return
@@ -341,8 +339,7 @@ def _beside(statement: Statement, other: Statement) -> ast.stmt:
 
 
 def _freeing_calls(path: StalePath) -> list[tuple[str, ast.Call]]:
-    places = path.staleness.spoilers if path.staleness.is_freed else []
-    innermost = [each for place in places for each in path.statements.of(place)[-1:]]
+    innermost = [stack[-1] for stack in path.spoiling if stack and path.staleness.is_freed]
     return [(each.file, each.around[0]) for each in innermost if isinstance(each.around[0], ast.Call)]
 
 
@@ -351,8 +348,7 @@ def _retained(path: StalePath) -> Iterator[Candidate]:
     if path.has_stepped and not path.cut.was_passed_over:
         return
     edits = tuple(lines.with_keyword(file, call, "retain_graph") for file, call in _freeing_calls(path))
-    networks = path.live.networks_of(path.graph.weights_in(path.graph.below(path.stale)))
-    meaning = f"Both losses run back through one forward pass, and reach {networks}."
+    meaning = f"Both losses run back through one forward pass, and reach {path.stale_networks}."
     doubt = _KEPT_ACROSS_A_STEP if path.has_stepped else _TWO_PASSES
     yield Candidate("keep the graph in the earlier backward pass", edits, meaning=meaning, doubt=doubt)
 

@@ -72,10 +72,9 @@ def constructor_edits(program: Program, name: str, switched: Collection[str], ca
             raise Unprovable(f"the line that builds {name} may also build {other}, which is to stay in place")
     if (builder := builder_of(name, names)) is not None and (init := init_code_of(type(names.module(builder)))):
         program.file(init.co_filename).check(init)
-    nodes = [program.file(call.file).node_at(span_of(call.node)) for call in calls]
-    if not (values := [value for node in nodes if (value := inplace_argument(node, type(module))) is not None]):
+    if not (edits := _switched_off(program, calls, type(module))):
         raise Unprovable(f"the source does not show where {name} gets its inplace flag")
-    return [edit for value in values for edit in spelling.replace(program, value, "False")]
+    return edits
 
 
 def likely_flags(program: Program, write: Write) -> Iterator[tuple[list[Edit], set[str]]]:
@@ -86,12 +85,10 @@ def likely_flags(program: Program, write: Write) -> Iterator[tuple[list[Edit], s
     callers = [code.co_filename for code, _ in write.place.stack()]
     files = [each for each in dict.fromkeys([*callers, *loaded_files()]) if is_users(each)]
     alike = {other for other, module in names.modules().items() if type(module) is cls}
-    if calls := constructor_calls(name, names, callers):
-        nodes = [program.file(call.file).node_at(span_of(call.node)) for call in calls]
-        if values := [value for node in nodes if (value := inplace_argument(node, cls)) is not None]:
-            edits = [edit for value in values for edit in spelling.replace(program, value, "False")]
-            yield edits, {other for other in alike if _may_be_built_by(other, calls, names, callers)} | {name}
-            return
+    calls = constructor_calls(name, names, callers)
+    if edits := _switched_off(program, calls, cls):
+        yield edits, {other for other in alike if _may_be_built_by(other, calls, names, callers)} | {name}
+        return
     # It was passed in, or built by a factory. A call that did not build it fails its trial.
     builder = builder_of(name, names)
     init = None if builder is None else init_code_of(type(names.module(builder)))
@@ -107,6 +104,12 @@ def likely_flags(program: Program, write: Write) -> Iterator[tuple[list[Edit], s
     for _, index, _, span in sorted(found):
         if (node := program.file(files[index]).node_at(span)) is not None:
             yield spelling.replace(program, node, "False"), alike
+
+
+def _switched_off(program: Program, calls: list[Construction], cls: type | None) -> list[Edit]:
+    nodes = (program.file(call.file).node_at(span_of(call.node)) for call in calls)
+    values = filter(None, (inplace_argument(node, cls) for node in nodes))
+    return [edit for value in values for edit in spelling.replace(program, value, "False")]
 
 
 def _may_be_built_by(name: str, calls: list[Construction], names: Names, files: list[str]) -> bool:

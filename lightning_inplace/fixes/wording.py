@@ -1,9 +1,8 @@
 """Puts a candidate into words, for the advice. Its edits are the very ones that the diff makes."""
 
-from dataclasses import replace
 from itertools import groupby
 
-from lightning_inplace.fixes.edits import Candidate, edited
+from lightning_inplace.fixes.edits import Candidate, edited_excerpt
 from lightning_inplace.report import Frame
 from lightning_inplace.source.program import Program
 from lightning_inplace.text import location
@@ -14,9 +13,9 @@ def in_words(candidate: Candidate, program: Program) -> str:
     phrases = []
     in_order = sorted(candidate.edits, key=lambda edit: (edit.file, edit.span[0]))
     for (path, first), group in groupby(in_order, key=lambda edit: (edit.file, edit.span[0])):
-        edits = [replace(each, span=(1, each.span[1] - first + 1, *each.span[2:])) for each in group]
-        old = program.file(path).lines[first - 1 :][: max(edit.span[1] for edit in edits)]
-        *added, new = (f"`{line.strip()}`" for line in edited("\n".join(old).encode(), edits).decode().split("\n"))
+        edits = list(group)
+        old = program.file(path).lines[first - 1 : max(edit.span[1] for edit in edits)]
+        *added, new = (f"`{line.strip()}`" for line in edited_excerpt("\n".join(old), first, edits).split("\n"))
         where = location(Frame(path, first))
         if added:
             phrases.append(f"before {where}, add {', '.join(added)}")

@@ -21,6 +21,13 @@ class Finding:
         return "repaired" if self.first.repaired else "ignored" if self.first.ignored else "open"
 
     @property
+    def write_label(self) -> str:
+        """The word before the line that wrote."""
+        if not self.first.write_seen:
+            return "unseen"
+        return "freed" if self.first.kind == Kind.FREED_GRAPH else "written"
+
+    @property
     def leading(self) -> list[Conflict]:
         """Those of its conflicts whose write came first."""
         return [conflict for conflict in self.conflicts if conflict.follows == self.first.follows]

@@ -105,8 +105,7 @@ def _lines_of(finding: Finding) -> list[str]:
         if conflict.save and tensor:
             remark = f"keeps {tensor.role}, {tensor.dtype}{tensor.shape}, for backward"
             lines += _excerpt("saved", conflict.save, finding.save_modules, remark)
-        label = "unseen" if not conflict.write_seen else "freed" if conflict.kind == Kind.FREED_GRAPH else "written"
-        lines += _excerpt(label, conflict.write, finding.write_modules, write_remark(conflict))
+        lines += _excerpt(finding.write_label, conflict.write, finding.write_modules, write_remark(conflict))
     shown = {location(line.frame) for line in conflict.story}
     writes = (
         [conflict.write, *finding.other_writes] if conflict.carrier and conflict.write_seen else finding.other_writes

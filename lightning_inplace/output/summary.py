@@ -80,7 +80,7 @@ def _audit_share(report: Report) -> str:
 def finding_lines(finding: Finding) -> list[str]:
     conflict = finding.first
     remarks = [
-        "repaired" if conflict.repaired else "ignored" if conflict.ignored else "",
+        "" if conflict.is_open else finding.state,
         conflict.when,
         plural(finding.count, "time") if finding.count > 1 else "",
         "possible" if conflict.possible else "",
@@ -94,8 +94,8 @@ def finding_lines(finding: Finding) -> list[str]:
         return [*lines, *story, "  fix      " + printable(conflict.advice.split("\n")[0])]
     if conflict.save:
         lines.append(f"  saved    {site_heading(conflict.save, finding.save_modules)}")
-    unseen = "" if conflict.write_seen else "unseen; the nearest known line is "
-    lines.append(f"  written  {unseen}{site_heading(conflict.write, finding.write_modules)}")
+    unseen = "" if conflict.write_seen else "the nearest known line is "
+    lines.append(f"  {finding.write_label:<8} {unseen}{site_heading(conflict.write, finding.write_modules)}")
     if conflict.advice:
         lines.append("  fix      " + printable(conflict.advice.split("\n")[0]))
     return lines

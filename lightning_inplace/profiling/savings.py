@@ -147,9 +147,8 @@ class Savings:
     def _has_private_input(self, name: str, program: Program, ownership: Ownership) -> bool:
         """The proof that lets the diff switch a flag: only this module can reach its input."""
         try:
-            calls = program.calls_of(name)
-            is_private = bool(calls) and all(map(ownership.has_private_input, calls))
-            return is_private and len(calls) == len(self._runs[name]) and idle_callers_look_safe(program, name)
+            has_every_call = len(program.calls_of(name)) == len(self._runs[name])
+            return has_every_call and ownership.has_private_inputs(name) and idle_callers_look_safe(program, name)
         except Unprovable:
             return False
 

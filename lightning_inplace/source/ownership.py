@@ -63,6 +63,11 @@ class Ownership:
         """Before and after the statement, only this local name reaches its storage."""
         return self._is_sole_before(name, statement) and self._keeps_sole(name, statement)
 
+    def has_private_inputs(self, module: str) -> bool:
+        """The module was called, and had a private input each time."""
+        calls = self._program.calls_of(module)
+        return bool(calls) and all(map(self.has_private_input, calls))
+
     def has_private_input(self, call: Execution) -> bool:
         """When this call of a module began, only its one argument reached that storage."""
         if call.has_hooks or len(call.args) != 1:

@@ -91,7 +91,7 @@ def test_doubt_is_shown():
     conflict.ranks = [0, 2]
     text = str(Report(status="warned", conflicts=[conflict]))
     assert "(possible; PyTorch lets it through; ranks: 0, 2)" in text
-    assert "unseen; the nearest known line is model.py:11" in text
+    assert "unseen   the nearest known line is model.py:11" in text
     assert "saved" not in text
 
 

@@ -107,7 +107,7 @@ def _solve(arguments: Sequence[str]) -> int:
         return _solve([each for each in arguments if each is not given.command[0]])
     target, *rest = _command_in(given, parser)
     try:
-        dirpath = Options(dirpath=given.dirpath or os.environ.get(environment.DIRPATH) or None).folder
+        dirpath = _folder_of(given)
     except ValueError as error:
         parser.error(str(error))
     try:
@@ -202,6 +202,10 @@ def _checked_every(text: str) -> str:
     return text
 
 
+def _folder_of(given: argparse.Namespace) -> str | None:
+    return Options(dirpath=given.dirpath or os.environ.get(environment.DIRPATH) or None).folder
+
+
 def _export(given: argparse.Namespace) -> Options:
     """Sets the variables that give a guard to every Trainer, in this process and in those that it starts."""
     os.environ[environment.SWITCH] = "fix" if given.fix else "1"
@@ -209,7 +213,7 @@ def _export(given: argparse.Namespace) -> Options:
     ignore = patterns_of([os.environ.get(environment.IGNORE, ""), *given.ignore])
     variables |= {environment.STRICT: given.strict, environment.IGNORE: ",".join(ignore) or None}
     os.environ.update({name: str(value) for name, value in variables.items() if value is not None})
-    if dirpath := Options(dirpath=given.dirpath or os.environ.get(environment.DIRPATH) or None).folder:
+    if dirpath := _folder_of(given):
         os.environ[environment.DIRPATH] = absolute_folder(dirpath)
     chosen = environment.options() or {}
     chosen.setdefault("watch", True)
