@@ -14,6 +14,7 @@ import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
 from lightning_inplace._torch.devices import is_capturing
+from lightning_inplace._torch.heap import Heap
 
 _autograd: Any = torch._C._autograd
 _running_pass = torch._C._current_graph_task_id
@@ -94,6 +95,7 @@ class CpuAllocator(Allocator):
 
     def __init__(self) -> None:
         super().__init__("The peak was not measured in the batches in which another profiler ran.")
+        self._heap = Heap()
 
     def open(self) -> bool:
         if _autograd._profiler_enabled():
@@ -101,6 +103,9 @@ class CpuAllocator(Allocator):
         config = _memory_config()
         _start(config)
         return True
+
+    def mark(self, node: int) -> None:
+        self._heap.trim_if_grown()
 
     def close(self) -> list[Stretch]:
         threads = give_way()
