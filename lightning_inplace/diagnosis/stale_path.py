@@ -271,6 +271,8 @@ class StalePath:
         if not self.cut.is_from_earlier_batch:
             # The callers that both have in common are still running, and have assigned nothing yet.
             shared = common_length(using, computing)
+            if origin.serial <= self.spoiled_at < place.serial:  # it may be one line, in two rounds of a loop
+                shared = min(shared, max((common_length(using, each) for each in self.spoiling), default=shared))
             if shared == len(using) and shared:  # one statement does both
                 inner = computing[shared - 1].around[0]
                 return Use(using[-1], (inner,), using[-1], place) if isinstance(inner, ast.expr) else None

@@ -14,7 +14,7 @@ from lightning_inplace.diagnosis.stale_path import StalePath
 from lightning_inplace.fixes import lines
 from lightning_inplace.fixes.edits import Candidate, Edit
 from lightning_inplace.fixes.recompute import end_of_update
-from lightning_inplace.source.statements import Statement, containers_in, key_of, targets_of
+from lightning_inplace.source.statements import Statement, containers_in, key_of, targets_of, uses_of
 from lightning_inplace.source.syntax import assignments_in, syntax_of
 
 _RESETS = re.compile("reset|clear|init_hidden|init_state|zero_state")
@@ -30,7 +30,7 @@ def carried_candidates(path: StalePath) -> Iterator[Candidate]:
             break  # it is the same object, by a longer way
         names = ", ".join(f"`{holder.spelling}`" for holder in holders[:3])
         is_driven = statement == path.driven_statement()
-        when = "at the start of each step" if is_driven else "after each step"
+        when = _when(is_driven)
         keeps = "Their values go on" if len(holders) > 1 else "Its values go on"
         cut = f"{keeps} into the next batch as constants, and no gradient flows back into earlier batches."
         detaching = [
@@ -41,7 +41,7 @@ def carried_candidates(path: StalePath) -> Iterator[Candidate]:
         ]
         is_list = isinstance(holders[0].value, (list, deque)) and holders[0].key in _grown_keys(path)
         summary = f"empty {names} {when}" if is_list else f"reset {names} {when}"
-        texts = _emptying(holders, _grown_keys(path)) if is_list else _resetting(holders)
+        texts = _emptying(path, holders) if is_list else _resetting(holders)
         meaning = f"Each update starts anew, and {_FORGETS}."
         reset = Candidate(summary, _added(statement, holders, is_driven, texts), meaning=meaning, doubt=_FORGETS)
         if getattr(holders[0].value, "maxlen", None):  # a bounded buffer is meant to last
@@ -49,6 +49,24 @@ def carried_candidates(path: StalePath) -> Iterator[Candidate]:
             continue
         is_sum = all(made in path.graph.sum_of_terms() for _, made in path.cut.edges)
         yield from [reset, *detaching] if is_list or is_sum else [*detaching, reset]
+        constant = "It is a constant in every loss, that of its own batch too."
+        yield Candidate(f"detach each new value of {names}", tuple(_detached_average(path, holders)), meaning=constant)
+
+
+def cache_reset(path: StalePath) -> tuple[str, list[Edit]]:
+    """The summary and the edits that set an attribute back to `None` or to an empty container after each step."""
+    for holder in (each for each in path.holders[:1] if each.owner is not None):
+        text = _first_assignment(holder)
+        if text.endswith(("= None", "= {}", "= []")):
+            is_driven = holder.statement == path.driven_statement()
+            return f"reset `{holder.spelling}` {_when(is_driven)}", [
+                *_added(holder.statement, [holder], is_driven, [text])
+            ]
+    return "", []
+
+
+def _when(is_driven: bool) -> str:
+    return "at the start of each step" if is_driven else "after each step"
 
 
 def _added(statement: Statement, holders: list[Holder], is_driven: bool, texts: Sequence[str]) -> tuple[Edit, ...]:
@@ -98,22 +116,37 @@ def _detached_at_store(path: StalePath, holders: list[Holder]) -> Iterator[Edit]
                 yield from lines.detached(statement.file, item, path.live.value_in(item, statement))
 
 
+def _detached_average(path: StalePath, holders: list[Holder]) -> Iterator[Edit]:
+    """For a running average, `mean = 0.9 * mean + 0.1 * value`, that the same batch goes on to use."""
+    keys = {holder.key for holder in holders}
+    places = path.graph.places_of(path.tainted - path.old)
+    for statement in dict.fromkeys(each for place in places for each in path.statements.of(place)[-1:]):
+        match statement.node:
+            case ast.Assign(
+                [target], ast.BinOp(ast.BinOp(op=ast.Mult()), ast.Add(), ast.BinOp(op=ast.Mult())) as blend
+            ):
+                if key_of(target) in keys and uses_of({key_of(target)}, blend):
+                    yield from lines.detached(statement.file, blend)
+
+
 def _grown_keys(path: StalePath) -> set[str]:
     places = {place.key: place for place in path.graph.places_of(path.tainted)}.values()
     files = {statement.file for place in places for statement in path.statements.of(place)}
     return {key for file in files for key in containers_in(syntax_of(file))}
 
 
-def _emptying(holders: list[Holder], grown: set[str]) -> list[str]:
-    """Lists that grow in step with it, as rewards do with log-probabilities, must stay as long as it."""
-    spellings = []
+def _emptying(path: StalePath, holders: list[Holder]) -> list[str]:
+    """Lists that grow in step with it must stay as long as it: rewards beside log-probabilities, or a twin object's."""
+    grown = _grown_keys(path)
+    emptied: dict[int, str] = {}
     for holder in (each for each in holders if isinstance(each.value, (list, deque))):
-        prefix = holder.spelling.removesuffix(holder.key.lstrip("."))
-        for name, value in holder.siblings.items():
-            is_alike = isinstance(value, (list, deque)) and len(value) == len(holder.value)
-            if is_alike and (name if holder.owner is None else f".{name}") in grown:
-                spellings.append(prefix + name)
-    return [f"{spelling}.clear()" for spelling in dict.fromkeys(spellings)]
+        emptied.setdefault(id(holder.value), holder.spelling)
+        for other in path.live.reachable_from(holder.statement):
+            is_related = other.owner is holder.owner or other.key == holder.key
+            is_alike = isinstance(other.value, (list, deque)) and len(other.value) == len(holder.value)
+            if is_related and is_alike and other.key in grown:
+                emptied.setdefault(id(other.value), other.spelling)
+    return [f"{spelling}.clear()" for spelling in emptied.values()]
 
 
 def _resetting(holders: list[Holder]) -> list[str]:

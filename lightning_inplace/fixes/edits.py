@@ -39,6 +39,7 @@ class Candidate:
         doubt: Why not even the gradients of the code as written would settle it. It is then only a choice.
         recomputes: It computes something from newer weights, so it may differ from the code as written by that much.
         is_other_reading: If it runs and trains otherwise, the author may have meant it, so no later one is sure.
+        differs_later: It spares the data set a write, so it trains otherwise from the second epoch on.
         control: Other edits, which must give the gradients of the code as written for this one to be sure.
     """
 
@@ -49,6 +50,7 @@ class Candidate:
     doubt: str = ""
     recomputes: bool = False
     is_other_reading: bool = False
+    differs_later: bool = False
     control: tuple[Edit, ...] = ()
 
 

@@ -219,7 +219,7 @@ def proved(summary: str, edits: Sequence[Edit]) -> Candidate:
 
 def joined(parts: Sequence[Candidate]) -> Candidate:
     """One candidate that makes all their edits, and is as doubtful as the most doubtful of them."""
-    worst = max(parts, key=lambda part: (part.is_other_reading, bool(part.doubt)))
+    worst = max(parts, key=lambda part: (part.differs_later, part.is_other_reading, bool(part.doubt)))
     edits = tuple(dict.fromkeys(edit for part in parts for edit in part.edits))
     summary = " and ".join(dict.fromkeys(part.summary for part in parts))
     return replace(worst, summary=summary, edits=edits)

@@ -50,9 +50,16 @@ def forwards_of(path: StalePath, nodes: set[Any]) -> Iterator[Forward]:
             if is_ahead and path.failed[depth:] and path.failed[depth].body is anchor.body:
                 yield Forward(statements, end_of_update(path.failed[depth]), is_after=True)
             elif not is_ahead:
-                yield Forward(statements, anchor)
+                yield Forward(statements, _before_inner_loops(path, anchor, statements))
         if anchor not in path.failed and any(each[0].body is anchor.body for each in levels):
             break  # the lines inside it are no nearer to the step
+
+
+def _before_inner_loops(path: StalePath, anchor: Statement, statements: list[Statement]) -> Statement:
+    """Once is enough for a loop that only uses the values, and changes no weights."""
+    others = [*statements, *path.failed, *(each for stack in path.spoiling for each in stack)]
+    loops = [loop for loop in anchor.loops if not any(loop in each.around for each in others)]
+    return anchor.beside(loops[-1]) if loops else anchor
 
 
 def _at_each_depth(stacks: list[list[Statement]], depth: int) -> Iterator[list[Statement]]:

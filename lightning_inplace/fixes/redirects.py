@@ -230,10 +230,21 @@ class Redirects:
         if write.weights or any(each.is_optimized for each in sightings):
             meaning = f"{where} only computes with the weights, and leaves them as they are."
             return replace(candidate, meaning=meaning, doubt=MAY_LAST, is_other_reading=True)
-        file, line, name = readers[0]
+        lasting = [reader for each in sightings for reader in self._later_epochs(each, form.rebound, write)]
+        file, line, name = (lasting or readers)[0]
         reading = f"{location(Frame(file, line))} reads `{name}`"
         meaning = f"{reading} as it was before the write at {where}."
-        return replace(candidate, meaning=meaning, doubt=f"{reading}, which the write changes", is_other_reading=True)
+        doubt = f"{reading}, which the write changes" + (" anew in each epoch" if lasting else "")
+        return replace(candidate, meaning=meaning, doubt=doubt, is_other_reading=True, differs_later=bool(lasting))
+
+    def _later_epochs(self, sighting: Sighting, rebound: ast.expr | None, write: Write) -> list[Reader]:
+        """Who reads the data that the same line writes to with no fault, as when a helper converts the labels too."""
+        if sighting.to_activation or not write.to_activation:
+            return []
+        in_this_step = readers_of(self._program, sighting, rebound, is_data=True)
+        return [
+            each for each in readers_of(self._program, sighting, rebound, is_data=False) if each not in in_this_step
+        ]
 
     def _readers(self, sighting: Sighting, rebound: ast.expr | None, write: Write) -> list[Reader]:
         program = self._program

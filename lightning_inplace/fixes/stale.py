@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from lightning_inplace.diagnosis.cuts import Cut, stepped_since, weight_ids
 from lightning_inplace.diagnosis.stale_path import SEVERAL_VALUES, StalePath, common_length
 from lightning_inplace.fixes import lines
-from lightning_inplace.fixes.carried import carried_candidates
+from lightning_inplace.fixes.carried import cache_reset, carried_candidates
 from lightning_inplace.fixes.edits import Candidate, Edit, Problem
+from lightning_inplace.fixes.own_weights import kept_to_their_own, own_weights
 from lightning_inplace.fixes.recompute import Forward, edits_for, end_of_update, forwards_of
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.report import Cure
@@ -72,8 +73,10 @@ def _families(path: StalePath) -> list[Family]:
         return [
             _unused_result,
             _detached_earlier,
+            kept_to_their_own,
             _write_moved,
             _recomputed,
+            _cache_cleared,
             _step_moved,
             _retained,
             *detaching,
@@ -81,7 +84,7 @@ def _families(path: StalePath) -> list[Family]:
     first: list[Family] = [_unused_result, *detaching]
     first.insert(1 if path.is_shared_with_another_loss() else len(first), _second_forward)
     first.insert(1 if path.cut.was_passed_over else len(first), _detached_earlier)
-    return [*first, _write_moved, _recomputed, _step_moved, _retained]
+    return [*first, kept_to_their_own, _write_moved, _recomputed, _cache_cleared, _step_moved, _retained]
 
 
 def _may_train_later(path: StalePath, building: set[tuple[str, int]]) -> bool:
@@ -225,6 +228,12 @@ def _recomputed(path: StalePath) -> Iterator[Candidate]:
             yield _recomputing(path, f"compute {_names(forward)} {forward.where}", edits_for(path, forward))
 
 
+def _cache_cleared(path: StalePath) -> Iterator[Candidate]:
+    """A value that is computed only when it is missing, as after `if self.cache is None`, goes missing again."""
+    summary, edits = cache_reset(path)
+    yield _recomputing(path, summary, edits)
+
+
 def _reattached(path: StalePath) -> Iterator[Candidate]:
     """A score of detached fakes has been used again for the generator, which needs one of the fakes themselves."""
     for forward in forwards_of(path, path.outdated | (path.tainted & path.old)):
@@ -316,13 +325,9 @@ def _restricted_to_its_own(path: StalePath, backward: Statement) -> list[Edit]:
     """Keeps the failing loss from the other networks, by naming those that the next step is for."""
     match backward.node, end_of_update(backward).node:
         case ast.Expr(ast.Call(ast.Attribute(_, "backward")) as call), ast.Expr(ast.Call(ast.Attribute(_, "step"))):
-            block = lines.block_of(backward.node, backward.body)
-            later = (node for each in block[block.index(backward.node) :] for node in ast.walk(each))
-            receiver = next(node.value for node in later if isinstance(node, ast.Attribute) and node.attr == "step")
-            optimizer = path.live.value_in(receiver, backward)
+            left = own_weights(path, backward)
         case _:
             return []
-    left = weight_ids([optimizer]) if isinstance(optimizer, Optimizer) else set()
     parts = []
     for holder in (each for each in path.live.reachable_from(backward) if isinstance(each.value, Module)):
         weights = list(holder.value.parameters())
@@ -405,4 +410,4 @@ def _clearing(path: StalePath, leaked_into: list[Tensor]) -> Candidate | None:
     return None
 
 
-_CUTTING = (_detached_at_use, _detached_earlier, _without_graph, _second_forward, carried_candidates)
+_CUTTING = (_detached_at_use, _detached_earlier, _without_graph, _second_forward, kept_to_their_own, carried_candidates)

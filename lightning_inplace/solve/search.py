@@ -46,6 +46,7 @@ class _Choice:
     version: Version
     record: TrainingRecord
     starves: bool
+    differs_later: bool
 
 
 @dataclass
@@ -196,7 +197,8 @@ class Search:
             updates = work.judge.reference.record.updates if work.judge else 0
             meaning = "" if verdict is Verdict.SAME and not candidate.recomputes else candidate.meaning
             return self.solve(edited.with_kept(KeptEdit(candidate.summary, verdict, meaning, updates)))
-        work.has_other_reading |= candidate.is_other_reading and judgement.differs
+        differs = judgement.differs or candidate.differs_later
+        work.has_other_reading |= candidate.is_other_reading and differs
         self._note(candidate, f"a choice: {reason or _SAID[verdict]}", is_kept=True)
         clearing = work.problem.clearing
         if clearing is not None and record.leaks and not judgement.differs:
@@ -206,7 +208,7 @@ class Search:
                 self._note(both, "a choice: it changes the gradients", is_kept=True)
                 self._put_by(work, both, cleared)
         meaning = candidate.meaning or "It gives the gradients of your code as written."
-        doubts = [] if judgement.differs else [reason]
+        doubts = [] if differs else [reason]
         if record.leaks and work.problem.stale_nodes:
             doubts.append(LEAK)
         meaning += "".join(f" But {doubt}." for doubt in dict.fromkeys(filter(None, doubts)))
@@ -217,12 +219,12 @@ class Search:
         """Of two edits that train alike, the first is enough."""
         record = self._record_of(work, edited)
         judge = work.judge
-        if judge is None or not any(judge.are_alike(each.record, record) for each in work.choices):
+        rivals = (each for each in work.choices if each.differs_later == candidate.differs_later)
+        if judge is None or not any(judge.are_alike(each.record, record) for each in rivals):
             is_starving = judge is not None and starves(judge.reference.record, record)
             meaning = candidate.meaning + (" Some weights then get no gradient at all." if is_starving else "")
-            work.choices.append(
-                _Choice(edited.with_kept(KeptEdit(candidate.summary, Verdict.CHOICE, meaning)), record, is_starving)
-            )
+            kept = edited.with_kept(KeptEdit(candidate.summary, Verdict.CHOICE, meaning))
+            work.choices.append(_Choice(kept, record, is_starving, candidate.differs_later))
 
     def _record_of(self, work: _Work, edited: Version) -> TrainingRecord:
         """If a later fault stops its run, it is made to run past that as the reference is."""

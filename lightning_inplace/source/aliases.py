@@ -67,6 +67,7 @@ class Sighting:
     maker: Place | None
     is_expanded: bool
     takes_gradient: bool  # an operand has been computed from weights
+    to_activation: bool
 
     @property
     def is_optimized(self) -> bool:
@@ -125,7 +126,9 @@ class Aliases(Observer):
         instructions = [(frame.f_code, frame.f_lasti) for frame in frames]
         takes_gradient = any(has_history(each) for each in operation.tensors if self._ledger.find(each) is not storage)
         self._by_site[place.call_site].append(
-            Sighting(place, instructions, aliases, models, storage.maker, is_expanded, takes_gradient)
+            Sighting(
+                place, instructions, aliases, models, storage.maker, is_expanded, takes_gradient, has_history(tensor)
+            )
         )
 
 

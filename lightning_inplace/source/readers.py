@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from itertools import takewhile
 from linecache import getlines
 from typing import NamedTuple
 
@@ -159,9 +160,22 @@ def _in_next_round(program: Program, loop: ast.AST, name: str, reads: list[ast.N
     if any(mentions(name, head) for head in heads):
         return
     for part in loop.body if isinstance(loop, (ast.For, ast.While)) else [loop]:
-        yield from (read for read in reads if part in program.ancestors(read))
+        inside = (read for read in reads if part in program.ancestors(read))
+        yield from (read for read in inside if not _is_bound_first(program, read, part))
         if _binds(part, name):
             return
+
+
+def _is_bound_first(program: Program, read: ast.Name, outer: ast.AST) -> bool:
+    """Whether a block within `outer`, such as an inner loop's, gives the variable a new value before this read."""
+    for node in takewhile(lambda each: each is not outer, program.ancestors(read)):
+        if isinstance(node, ast.stmt):
+            block = block_of(program, node)
+            loop = program.parents[node]
+            is_loops_own = isinstance(loop, ast.For) and block is loop.body and mentions(read.id, loop.target)
+            if is_loops_own or any(_binds(each, read.id) for each in block[: block.index(node)]):
+                return True
+    return False
 
 
 def _idle_copies(program: Program, running: Node, name: str) -> Iterator[str]:

@@ -274,6 +274,29 @@ def test_a_write_that_the_caller_reads_is_offered_in_both_readings():
     assert_trains_like(solved.diffs[1], source, ("layer(tokens)", "layer(tokens * 1)"))
 
 
+TO_CORNERS = "def to_corners(boxes):\n    boxes[:, 2:] += boxes[:, :2].clone()\n    return boxes"
+
+
+def test_a_caller_that_binds_its_variable_anew_in_an_inner_loop_is_no_reader():
+    source = program(top="def doubled(h):\n    h *= 2\n    return h").replace(
+        "loss = model(x).square()", "guess = model(x).sigmoid()\n        loss = doubled(guess).square()"
+    )
+    solved = solve(source)
+    assert (solved.status, solved.names) == (0, ["fix.diff"]), solved.text
+    assert source_after(solved.diffs[0]) == source.replace("h *= 2", "h = h * 2")
+
+
+@needs_indexing
+def test_a_helper_that_also_rewrites_the_labels_is_left_to_the_author():
+    source = program(top=TO_CORNERS, set_up="labels = torch.rand(12, 6, 4)")
+    source = source.replace("for x in data:", "for x, y in zip(data.repeat(4, 1, 1), labels):")
+    source = source.replace("model(x).square()", "(to_corners(model(x).sigmoid()) - to_corners(y)).square()")
+    solved = solve(source)
+    assert (solved.status, solved.names) == (1, ["choice_1.diff", "choice_2.diff"]), solved.text
+    assert "reads `labels`, which the write changes anew in each epoch" in solved.text
+    assert_trains_like(solved.diffs[0], source, ("    boxes[:, 2:] +=", "    boxes = boxes * 1\n    boxes[:, 2:] +="))
+
+
 def test_a_write_to_a_parameter_in_forward_is_a_choice():
     source = program("total = self.first.bias\ntotal += x.mean(0)\nreturn self.last(total + x)")
     solved = solve(source)

@@ -183,6 +183,97 @@ for _ in range(3):
     model.update()
 """
 
+PEERS = """
+peers, seen = nn.ModuleList(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)) for _ in range(3)), []
+optimizers = [torch.optim.Adam(peer.parameters(), 0.1) for peer in peers]
+for rows in torch.randn(4, 5, 3):
+    outputs = [peer(rows) for peer in peers]
+    for i, optimizer in enumerate(optimizers):
+        loss = outputs[i].square().mean()
+        for j in range(3):
+            if i != j:
+                loss = loss + (outputs[i] - outputs[j]).square().mean()
+        optimizer.zero_grad()
+        loss.backward(FLAG)
+        optimizer.step()
+        seen.append(loss.item())
+"""
+
+MULTIPLIER = """
+log_price = nn.Parameter(torch.zeros(()))
+for_price = torch.optim.SGD([log_price], 0.1)
+for rows in torch.randn(4, 5, 3):
+    guesses = model(rows)
+    excess = guesses.abs().mean() - 0.1
+    price = log_price.exp()
+    loss = guesses.square().mean() + price * excess
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    dual = -price * excess
+    for_price.zero_grad()
+    dual.backward()
+    for_price.step()
+    seen.append(dual.item())
+"""
+
+LAYER_BY_LAYER = """
+blocks, seen = nn.ModuleList(nn.Sequential(nn.Linear(3, 3), nn.Tanh()) for _ in range(3)), []
+optimizers = [torch.optim.SGD(block.parameters(), 0.1) for block in blocks]
+for hidden in torch.randn(4, 5, 3):
+    for block, optimizer in zip(blocks, optimizers):
+        hidden = block(hidden)
+        loss = hidden.square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        seen.append(loss.item())
+"""
+
+CACHED_WHEN_MISSING = """
+class Table(nn.Embedding):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.cache = None
+
+    def smoothed(self):
+        if self.cache is None:
+            self.cache = self.weight.tanh()
+        return self.cache
+
+model = Table()
+optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
+for row in range(4):
+    loss = model.smoothed()[row:].square().mean()"""
+
+USED_IN_AN_INNER_LOOP = """
+inputs = torch.randn(5, 3)
+guesses = model(inputs)
+for _ in range(3):
+    loss = 0
+    for row in range(5):
+        loss = loss + guesses[row].square().mean()"""
+
+TWIN_RECORDERS = """
+class Recorder:
+    def __init__(self, layer):
+        self.outputs = []
+        layer.register_forward_hook(lambda module, inputs, output: self.outputs.append(output))
+
+teacher = nn.Linear(3, 4).requires_grad_(False)
+taught, learnt = Recorder(teacher), Recorder(model[0])
+for rows in torch.randn(4, 5, 3):
+    teacher(rows)
+    loss = model(rows).square().mean()
+    loss = loss + sum((ours - theirs).square().mean() for ours, theirs in zip(learnt.outputs, taught.outputs))"""
+
+RUNNING_SCALE = """
+scale = 1.0
+for rows in torch.randn(4, 5, 3):
+    error = model(rows).square().mean()
+    scale = 0.9 * scale + 0.1 * error
+    loss = error / scale"""
+
 SURE = {
     "an advantage": (ACTOR_CRITIC, ("* surprise)", "* surprise.detach())")),
     "a verdict": (GAN, NEW_VERDICT),
@@ -219,6 +310,15 @@ SURE = {
         IN_METHODS,
         ("self.judge(self.fake).square()", "self.judge(self.fake.detach()).square()"),
     ),
+    "peers": (PEERS.replace("FLAG", ""), ("outputs[j]", "outputs[j].detach()")),
+    "peers that keep the graph": (PEERS.replace("FLAG", "retain_graph=True"), ("outputs[j]", "outputs[j].detach()")),
+    "a Lagrange multiplier": (
+        MODEL + MULTIPLIER,
+        ("+ price * excess", "+ price.detach() * excess"),
+        ("-price * excess", "-price * excess.detach()"),
+    ),
+    "layer by layer": (LAYER_BY_LAYER, ("block(hidden)", "block(hidden.detach())")),
+    "a cache": (CACHED_WHEN_MISSING + UPDATE, ("self.cache is None", "True")),
     "no optimizer": (BY_HAND, ("hidden.tanh()", "model[0](inputs).tanh()")),
     "a result of grad that is only read": (
         MODEL + GRADIENT_PENALTY.replace("slope.square()", "slope.detach().square()") + UPDATE,
@@ -270,6 +370,10 @@ FOR_THE_AUTHOR = {
     "the last output": (MODEL + LAST_OUTPUT + UPDATE, ("last = now", "last = now.detach()")),
     "a queue": (MODEL + QUEUE + UPDATE, ("[codes, queue]", "[codes, queue.detach()]")),
     "a list": (MODEL + NEVER_CLEARED + UPDATE, ("optimizer.step()", "optimizer.step(); chances.clear()")),
+    "the lists of two objects": (
+        MODEL + TWIN_RECORDERS + UPDATE,
+        ("optimizer.step()", "optimizer.step(); taught.outputs.clear(); learnt.outputs.clear()"),
+    ),
     "a sum": (MODEL + NEVER_ZEROED + UPDATE, ("    for inputs in", "    loss = 0\n    for inputs in")),
     "old weights beside new": (MODEL + PROXIMAL + UPDATE, ("- start)", "- start.detach())")),
     "under Lightning": (
@@ -299,6 +403,22 @@ def test_only_choices_are_offered_where_intent_decides(name):
     assert solved.names == [f"choice_{number}.diff" for number in (1, 2, 3)][: len(solved.names)] != [], solved.text
     assert_trains_like(solved.diffs[0], source, *replacements)
     assert all(each.evidence.count(". ") >= 1 for each in solved.report.solutions)
+
+
+@slow
+def test_a_forward_pass_is_not_repeated_in_a_loop_that_only_uses_it():
+    source = MODEL + USED_IN_AN_INNER_LOOP + UPDATE
+    solved = solve(source)
+    assert "    guesses = model(inputs)\n    for row in" in source_after(solved.diffs[0]), solved.text
+    assert_trains_like(solved.diffs[0], source, ("guesses[row]", "model(inputs)[row]"))
+
+
+@slow
+def test_a_running_average_may_be_a_constant_in_its_own_batch_too():
+    source = MODEL + RUNNING_SCALE + UPDATE
+    solved = solve(source)
+    assert solved.status == 1, solved.text
+    assert_trains_like(solved.diffs[-1], source, ("0.1 * error", "0.1 * error.detach()"))
 
 
 @slow

@@ -1,0 +1,60 @@
+"""Edits that keep each loss to the weights of its own optimizer, where several losses are made from shared values."""
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_inplace.diagnosis.cuts import stepped_since, weight_ids
+from lightning_inplace.diagnosis.stale_path import StalePath
+from lightning_inplace.fixes import lines
+from lightning_inplace.fixes.edits import Candidate
+from lightning_inplace.source.statements import Statement, key_of, uses_of
+
+_HOLDERS = (ast.Name, ast.Attribute, ast.Subscript)
+
+
+def own_weights(path: StalePath, backward: Statement) -> set[int]:
+    """The ids of the weights of the optimizer that steps next after this backward pass, in the same block."""
+    block = lines.block_of(backward.node, backward.body)
+    later = (node for each in block[block.index(backward.node) :] for node in ast.walk(each))
+    receiver = next((node.value for node in later if isinstance(node, ast.Attribute) and node.attr == "step"), None)
+    optimizer = None if receiver is None else path.live.value_in(receiver, backward)
+    return weight_ids([optimizer]) if isinstance(optimizer, Optimizer) else set()
+
+
+def kept_to_their_own(path: StalePath) -> Iterator[Candidate]:
+    """Each loss takes what other optimizers' weights have computed as a constant, as peers do in mutual learning."""
+    graph = path.graph
+    own = own_weights(path, path.failed[-1]) if path.failed else set()
+    stepped = weight_ids(stepped_since(graph, path.stale, path.ledger))
+    is_entangled = _made_from(path, own) & _made_from(path, stepped) & path.stale  # no detach can part the two there
+    if is_entangled or not (own and stepped):
+        return
+    statements = path.lines_of(graph.places_of(graph.children.keys() - path.old))
+    used = _foreign_uses(path, statements, own)
+    if path.staleness.is_freed and path.failed not in path.spoiling:  # the earlier loss has lines of its own
+        places = graph.places_of(graph.children)
+        ours = {each for place in places for each in path.statements.of(place)}
+        earlier = [each for each in path.run_between(places[0].serial, path.spoiled_at) if each not in ours]
+        used += _foreign_uses(path, earlier, stepped)
+    names = ", ".join(dict.fromkeys(f"`{ast.unparse(expression)}`" for _, expression in used))
+    edits = (edit for each, use in used for edit in lines.detached(each.file, use, path.live.value_in(use, each)))
+    yield Candidate(f"detach {names}, so that each loss reaches only its own weights", tuple(edits))
+
+
+def _foreign_uses(path: StalePath, statements: list[Statement], own: set[int]) -> list[tuple[Statement, ast.expr]]:
+    """Where these statements read an old value that none of the `own` weights has a part in."""
+    foreign = path.old - _made_from(path, own)
+    found: list[tuple[Statement, ast.expr]] = []
+    for statement in statements:
+        mentions = (each for each in ast.walk(statement.node) if isinstance(each, _HOLDERS))
+        held = {each: path.nodes_in(each, statement) for each in mentions}
+        wanted = [each for each, nodes in held.items() if nodes and nodes <= foreign]
+        found += [(statement, use) for use in uses_of(set(map(key_of, wanted)), statement.node) if use in wanted]
+    return found
+
+
+def _made_from(path: StalePath, weights: set[int]) -> set[Any]:
+    return path.graph.above(node for node, weight in path.graph.weights.items() if id(weight) in weights)
