@@ -14,7 +14,7 @@ import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
 from lightning_inplace._torch.devices import is_capturing
-from lightning_inplace._torch.heap import Heap
+from lightning_inplace._torch.heap import Trimmer
 
 _autograd: Any = torch._C._autograd
 _running_pass = torch._C._current_graph_task_id
@@ -62,6 +62,9 @@ class Allocator:
         """False if it cannot be read now."""
         return False
 
+    def begin_backward(self) -> None:
+        """The window that has just been opened is around a whole backward pass."""
+
     def mark(self, node: int) -> None:
         """Backward has come to this node."""
 
@@ -95,7 +98,7 @@ class CpuAllocator(Allocator):
 
     def __init__(self) -> None:
         super().__init__("The peak was not measured in the batches in which another profiler ran.")
-        self._heap = Heap()
+        self._trimmer: Trimmer | None = None
 
     def open(self) -> bool:
         if _autograd._profiler_enabled():
@@ -104,10 +107,13 @@ class CpuAllocator(Allocator):
         _start(config)
         return True
 
-    def mark(self, node: int) -> None:
-        self._heap.trim_if_grown()
+    def begin_backward(self) -> None:
+        self._trimmer = Trimmer()
 
     def close(self) -> list[Stretch]:
+        if self._trimmer is not None:
+            self._trimmer.stop()
+            self._trimmer = None
         threads = give_way()
         if not threads:
             return []

@@ -150,6 +150,8 @@ class Footprint(Observer):
             weights = self._holdings.weights()
             self._awaiting_gradient = [weight for weight in weights if weight.is_leaf and weight.grad is None]
         self._open_window(operation.place)
+        if operation.op is BACKWARD and self._window is not None:
+            self._allocator.begin_backward()
 
     def called(self, operation: Operation) -> None:
         if self._window is not operation.place:

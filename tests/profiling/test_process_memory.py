@@ -7,23 +7,24 @@ import processes
 import pytest
 
 LOOP_THAT_FILLS_A_BUFFER = """
-import contextlib, re, sys, torch
+import contextlib, re, sys, threading, torch
 from pathlib import Path
 from lightning_inplace import track
 
 def highest_mib():
     return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
-cell, x = torch.nn.GRUCell(128, 128), torch.randn(32, 128)
-optimizer = torch.optim.SGD(cell.parameters(), 0.1)
-with track(cell) if sys.argv[1] == "tracked" else contextlib.nullcontext() as tracker:
+layer, x = torch.nn.Linear(128, 128), torch.randn(32, 128)
+optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+with track(layer) if sys.argv[1] == "tracked" else contextlib.nullcontext() as tracker:
     for _ in range(2):
-        outputs, hidden = torch.zeros(300, 32, 128), x
+        outputs, hidden = torch.zeros(300, 32, 128), layer(x)
         for t in range(300):
-            outputs[t] = hidden = cell(x, hidden)
+            outputs[t] = hidden = hidden + x  # it saves nothing, so backward runs no Python
         outputs.mean().backward()
         optimizer.step()
 assert tracker is None or tracker.report.memory.peak_bytes > outputs.numel() * 4
+assert not any(each.name == "lightning-inplace" for each in threading.enumerate())
 print(highest_mib())
 """
 
