@@ -165,8 +165,11 @@ class StalePath:
 
     @cached_property
     def is_carried_on(self) -> bool:
-        """True if this loss also has this batch's own value from the line that made the old one."""
-        return self.is_state or self._is_made_again_in(self.graph.children.keys() - self.old)
+        """True if this batch has its own value from the line that made the old one, in this loss or for the next."""
+        if self.is_state or self._is_made_again_in(self.graph.children.keys() - self.old):
+            return True
+        updated = [node for holder in self.holders for node in holder.nodes() if node not in self.graph.children]
+        return not self.stale.isdisjoint(LossGraph(updated, self.graph.index).children)
 
     @cached_property
     def is_state(self) -> bool:
@@ -216,7 +219,10 @@ class StalePath:
         writers += [] if staleness.is_freed else staleness.spoilers
         if not all(place.in_optimizer or place.op.startswith(("clamp", "clip")) for place in writers):
             return "something other than an optimizer's step changes the weights, and the old ones may be meant"
-        weights = graph.below(self.stale) & graph.weights.keys()
+        changed = set(map(id, self.changed_weights or self.stale_weights))
+        weights = [
+            node for node in graph.below(self.stale) & graph.weights.keys() if id(graph.weights[node]) in changed
+        ]
         later_uses = [user for weight in weights for user in graph.parents[weight] if user not in self.old]
         if (graph.above(later_uses) & self.tainted) - graph.sum_of_terms():
             return "the loss compares old weights with new ones, so the old ones may be meant"
@@ -354,6 +360,11 @@ class StalePath:
         statements = _within_constructor(self.statements.of(place))
         at_home = (each for each in statements if each.scope is self._home or each.function == "__init__")
         return next(at_home, None) or self.outside_failure(place)
+
+    def statements_behind_old_values(self) -> set[Statement]:
+        """All that ran, in an earlier batch, to make the stale part of the graph."""
+        places = self.graph.places_of(self.tainted & self.old) if self.cut.is_from_earlier_batch else []
+        return {each for place in places for each in self.statements.of(place)}
 
     def lines_of(self, places: list[Place]) -> list[Statement]:
         return list(dict.fromkeys(filter(None, map(self.line_of, places))))

@@ -61,6 +61,7 @@ class Problem:
     Attributes:
         lines: They tell it from other faults, each as a file and a number.
         stale_nodes: How many nodes of the graph cannot run, if the fault is one of stale weights or a stale graph.
+        is_in_data: The write reaches the user's data.
         clearing: An edit that drops the gradient which an earlier loss has left in the weights that this one trains.
     """
 
@@ -68,6 +69,7 @@ class Problem:
     candidates: tuple[Candidate, ...]
     stale_nodes: int = 0
     clearing: Candidate | None = None
+    is_in_data: bool = False
 
 
 class OverlapError(ValueError):

@@ -5,6 +5,7 @@
 3. A loop in the user's code mends the modules from outside.
 """
 
+import ast
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -89,9 +90,18 @@ def _redirected_writes(program: Program, case: Case, firsts: list[Write], redire
     options = {key: redirects.of(write, case.hazards)[:_MOST_OF_A_KIND] for key, write in writes.items()}
     alone = _joined_by_rank(options[write.place.key] for write in firsts)
     together = _joined_by_rank(filter(None, options.values()))[:1] if alone and len(writes) > len(firsts) else []
+    if any(_may_be_skipped(program, firsts[0], write) for write in later):
+        return together
     # `w.mul_(2).tanh_()` needs only its first call changed.
     is_one_line = len({write.place.line for write in writes.values()}) == 1
     return [*together, *alone] if is_piece and not is_one_line else [*alone[:1], *together, *alone[1:]]
+
+
+def _may_be_skipped(program: Program, first: Write, later: Write) -> bool:
+    """Whether the later write can run without the first, and so needs an edit of its own."""
+    node = program.node_of(first.place)
+    branches = (each for each in program.ancestors(node) if isinstance(each, ast.If)) if node else ()
+    return any(not program.happens_within(later.place, branch) for branch in branches)
 
 
 def _value_keeping_edits(

@@ -73,7 +73,7 @@ class Redirects:
                 return [*found, *self._at_the_users_call(write, sightings)]
             # A clone before the statement would be saved and overwritten in the original's stead.
             saves_too = any(program.happens_within(each.place, program.statement_of(node)) for each in hazards)
-            for form in self._forms(node, write, sightings, bool(hazards)):
+            for form in self._forms(node, write, sightings, hazards):
                 is_lost = self._is_dead(node, form.rebound) or (write.to_leaf and self._is_trained(form.rebound))
                 if not (is_lost or (saves_too and form.summary == TO_A_COPY)):
                     found.append(self._judged(form, write, sightings))
@@ -90,7 +90,7 @@ class Redirects:
         """Of every execution of its line, since an edit changes them all."""
         return [each for each in self._sightings if each.place.key[:2] == write.place.key[:2]]
 
-    def _forms(self, node: Node, write: Write, sightings: list[Sighting], has_saves: bool) -> Iterator[_Form]:
+    def _forms(self, node: Node, write: Write, sightings: list[Sighting], hazards: list[Hazard]) -> Iterator[_Form]:
         program = self._program
         target = target_of(node, write.place.op)
         statement = program.statement_of(node)
@@ -106,13 +106,13 @@ class Redirects:
                 yield _Form(OUT_OF_PLACE, spelling.expand(program, node, cast), target)
             elif isinstance(node, ast.Call) and (form := self._call(node, write, target, holder, may_widen)):
                 yield form
-        if write.by_out and not has_saves:  # it is refused for its operands, whatever it writes to
+        if write.by_out and not hazards:  # it is refused for its operands, whatever it writes to
             return
         if isinstance(node, ast.Call) and target and not self._is_dropped(node):
             yield _Form(TO_A_COPY, spelling.clone(program, target))
         elif holder is not None and isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr)):
             name = spelling.text_of(program, holder)
-            start = self._start_of_block(statement, name, has_saves)
+            start = self._start_of_block(statement, name, hazards)
             edits = spelling.insert_before(program, start, f"{name} = {name}.clone()")
             yield _Form(TO_A_COPY, edits, holder, _MAY_BE_NO_TENSOR if object in other_types(holder, program) else "")
 
@@ -132,17 +132,33 @@ class Redirects:
             ]
             yield self._judged(_Form(OUT_OF_PLACE, rebuilt.edits), write, left)
 
-    def _start_of_block(self, statement: ast.stmt, name: str, has_saves: bool) -> ast.stmt:
-        """A clone under no_grad would have no graph. One before a loop is enough, unless each round saves anew."""
-        while isinstance(block := self._program.parents[statement], (ast.With, ast.For)):
+    def _start_of_block(self, statement: ast.stmt, name: str, hazards: list[Hazard]) -> ast.stmt:
+        """Where the clone goes. One under no_grad would have no graph.
+
+        One before a loop is enough, unless each round saves anew. One in a branch would not serve a write after it.
+        """
+        program = self._program
+        while isinstance(block := program.parents[statement], (ast.With, ast.For, ast.If)):
             stores = (each for each in ast.walk(block) if isinstance(getattr(each, "ctx", None), ast.Store))
-            is_loop = isinstance(block, ast.For) and not has_saves
-            if not (is_loop or _is_no_grad(block)) or any(
+            saves_anew = any(program.happens_within(each.place, block) for each in hazards)
+            is_passed = isinstance(block, ast.For) or (
+                isinstance(block, ast.If) and self._is_written_after(block, name, hazards)
+            )
+            is_needless_inside = is_passed and not saves_anew
+            if not (is_needless_inside or _is_no_grad(block)) or any(
                 f"{name}[".startswith(f"{ast.unparse(each)}[") for each in stores
             ):
                 break
             statement = block
         return statement
+
+    def _is_written_after(self, branch: ast.If, name: str, hazards: list[Hazard]) -> bool:
+        """Whether a later write goes by this name and is in no branch of its own, so that the name holds a tensor."""
+        program = self._program
+        nodes = (program.node_of(write.place) for hazard in hazards for write in hazard.writes)
+        later = (each for each in nodes if each and each.lineno > branch.lineno and mentions(name, each))
+        around = set(program.ancestors(branch))
+        return any(program.parents[program.statement_of(each)] in around - {branch} for each in later)
 
     def _at_the_users_call(self, write: Write, sightings: list[Sighting]) -> Iterator[Candidate]:
         """For installed code that writes to an argument which the user's line names."""
@@ -239,7 +255,7 @@ class Redirects:
 
     def _later_epochs(self, sighting: Sighting, rebound: ast.expr | None, write: Write) -> list[Reader]:
         """Who reads the data that the same line writes to with no fault, as when a helper converts the labels too."""
-        if sighting.to_activation or not write.to_activation:
+        if sighting.to_activation or not write.to_activation or self._copies:
             return []
         in_this_step = readers_of(self._program, sighting, rebound, is_data=True)
         return [

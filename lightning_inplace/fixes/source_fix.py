@@ -150,7 +150,7 @@ class SourceFix:
                 case.copies = None
             parts = [each for rule in own if isinstance(each := plan.get(rule), Candidate)]
             case.proved = joined(parts) if len(parts) == len(own) else None
-            problems.append(Problem(frozenset([line]), ranked(program, case, sightings)))
+            problems.append(Problem(frozenset([line]), ranked(program, case, sightings), is_in_data=bool(case.copies)))
         return problems
 
     def advice(self, faults: list[tuple[Rule, Fault]], rules: Collection[Rule]) -> dict[Fault, str]:

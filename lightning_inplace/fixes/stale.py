@@ -84,7 +84,16 @@ def _families(path: StalePath) -> list[Family]:
     first: list[Family] = [_unused_result, *detaching]
     first.insert(1 if path.is_shared_with_another_loss() else len(first), _second_forward)
     first.insert(1 if path.cut.was_passed_over else len(first), _detached_earlier)
-    return [*first, kept_to_their_own, _write_moved, _recomputed, _cache_cleared, _step_moved, _retained]
+    return [
+        _detached_at_source,
+        *first,
+        kept_to_their_own,
+        _write_moved,
+        _recomputed,
+        _cache_cleared,
+        _step_moved,
+        _retained,
+    ]
 
 
 def _may_train_later(path: StalePath, building: set[tuple[str, int]]) -> bool:
@@ -122,6 +131,23 @@ def _detached_at_use(path: StalePath) -> Iterator[Candidate]:
         used = [pair for pair in used if isinstance(getattr(pair[1], "ctx", ast.Load()), ast.Load)]
         losers = path.live.networks_of(graph.weights_in(graph.below(made for _, made in edges)))
         yield _detaching(path, used, f"It is a constant in this loss, which no longer trains {losers} through it.")
+
+
+def _detached_at_source(path: StalePath) -> Iterator[Candidate]:
+    """No loss needs the graph of a value from networks that no optimizer trains, such as an agent's target."""
+    is_untrained = path.cut.trained and path.cut.trained.isdisjoint(map(id, path.cut.losers))
+    if not (is_untrained and path.cut.losers) or path.cut.is_from_earlier_batch:
+        return
+    edits = []
+    sources = list(dict.fromkeys(use.source for use in path.uses))
+    for source in sources:
+        match source and source.node:
+            case ast.Assign([target], value) if source and isinstance(path.live.value_in(target, source), Tensor):
+                edits += lines.detached(source.file, value)
+            case _:
+                return
+    names = ", ".join(_names_of(source) for source in sources if source)
+    yield Candidate(f"detach {names} where it is computed", tuple(edits))
 
 
 def _detaching(path: StalePath, used: list[tuple[Statement, ast.expr]], meaning: str) -> Candidate:
@@ -410,4 +436,12 @@ def _clearing(path: StalePath, leaked_into: list[Tensor]) -> Candidate | None:
     return None
 
 
-_CUTTING = (_detached_at_use, _detached_earlier, _without_graph, _second_forward, kept_to_their_own, carried_candidates)
+_CUTTING = (
+    _detached_at_source,
+    _detached_at_use,
+    _detached_earlier,
+    _without_graph,
+    _second_forward,
+    kept_to_their_own,
+    carried_candidates,
+)

@@ -301,12 +301,15 @@ class _TrackedTrial(_PlainTrial):
     def _explain(self, faults: list[Fault], torch_message: str, failed: FailedPass | None) -> Exception:
         """Edits are proposed here, while the graph and the script's variables are alive."""
         evidence = self._findings.diagnose(faults, torch_message, failed)
+        problems = self._findings.patching.problems(evidence.faults)
         if (path := evidence.path) is not None:
             leaked_into = self._gradients.leaked_into(path.graph.weights.values(), self._latest.site)
-            self._outcome.problems.append(
-                stale_problem(path, leaked_into, self._building, self._recorders.records.gaps)
-            )
-        self._outcome.problems += self._findings.patching.problems(evidence.faults)
+            stale = stale_problem(path, leaked_into, self._building, self._recorders.records.gaps)
+            # Results that are written into the data set take their graph along, so that write is the cause.
+            carrying = {(each.file, each.span[0]) for each in path.statements_behind_old_values()}
+            causes = [each for each in problems if each.is_in_data and each.candidates and each.lines & carrying]
+            problems = [*causes, stale, *(each for each in problems if each not in causes)]
+        self._outcome.problems += problems
         self.end(self._findings.error_for(evidence, torch_message))
 
     def _finish(self) -> NoReturn:

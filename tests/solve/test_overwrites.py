@@ -297,6 +297,32 @@ def test_a_helper_that_also_rewrites_the_labels_is_left_to_the_author():
     assert_trains_like(solved.diffs[0], source, ("    boxes[:, 2:] +=", "    boxes = boxes * 1\n    boxes[:, 2:] +="))
 
 
+@needs_indexing
+def test_a_write_after_a_branch_is_mended_for_the_batches_that_skip_the_branch():
+    masking = "for row in range(2):\n    if x[row, 0] > limit:\n        h[row, 2:] = 0\n"
+    source = program(f"h = squash(self.first(x))\n{masking}h *= 2\nreturn self.last(h)", set_up="limit = -9")
+    solved = solve(source)
+    assert (solved.status, solved.names) == (0, ["fix.diff"]), solved.text
+    mended = source_after(solved.diffs[0])
+    assert "h = h.clone()\n        for row" in mended
+    right = corrected(source, ("x.tanh()", "x.tanh() * 1"), ("limit = -9", "limit = 9"))
+    torch.testing.assert_close(outcome(corrected(mended, ("limit = -9", "limit = 9")))["seen"], outcome(right)["seen"])
+
+
+@needs_indexing
+def test_results_that_are_written_into_the_data_set_need_only_that_write_mended():
+    loop = "for column in range(3):\n    x[:, column + 1] = self.first(x)[:, 0]\n"
+    source = program(f"{loop}return self.last(x)").replace(
+        "for x in data:", "for x in map(data.__getitem__, range(3)):"
+    )
+    solved = solve(source)
+    assert (solved.status, solved.names) == (0, ["fix.diff"]), solved.text
+    assert "detach" not in solved.report.solutions[0].edits[0]
+    assert_trains_like(
+        solved.diffs[0], source, ("for column in", "x = x * 1\n        for column in"), ("first(x)", "first(x * 1)")
+    )
+
+
 def test_a_write_to_a_parameter_in_forward_is_a_choice():
     source = program("total = self.first.bias\ntotal += x.mean(0)\nreturn self.last(total + x)")
     solved = solve(source)

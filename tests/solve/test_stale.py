@@ -1,6 +1,9 @@
 """Each edit for stale weights or graphs must train as hand-corrected code does, or be offered only as a choice."""
 
+import runpy
+
 import pytest
+from following import written
 from solving import assert_trains_like, solve, source_after
 from stale_programs import (
     ACTOR_CRITIC,
@@ -274,6 +277,30 @@ for rows in torch.randn(4, 5, 3):
     scale = 0.9 * scale + 0.1 * error
     loss = error / scale"""
 
+SHARED_TARGET = """
+critics = nn.ModuleList([nn.Linear(3, 1), nn.Linear(3, 1)])
+first, second = (torch.optim.SGD(each.parameters(), 0.1) for each in critics)
+lagging, seen = nn.Sequential(nn.Linear(3, 1), nn.Tanh()), []
+
+def descend(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    seen.append(loss.item())
+
+for rows in torch.randn(4, 5, 3):
+    goal = 1 + lagging(rows)
+    descend(first, (critics[0](rows) - goal).square().mean())
+    descend(second, (critics[1](rows) - goal).square().mean())
+"""
+
+CENTRES = """
+centres = torch.zeros(2, 2)
+for rows in torch.randn(4, 5, 3):
+    codes = model(rows)
+    loss = (codes - centres[0]).square().mean()
+    centres[0] = (centres[0] + codes.mean(0)) / 2"""
+
 SURE = {
     "an advantage": (ACTOR_CRITIC, ("* surprise)", "* surprise.detach())")),
     "a verdict": (GAN, NEW_VERDICT),
@@ -285,6 +312,10 @@ SURE = {
     "a verdict whose graph was freed": (
         GAN.replace("retain_graph=True", ""),
         ("verdict = judge(forged)", "verdict = judge(forged.detach())"),
+        NEW_VERDICT,
+    ),
+    "a cycle through the painter, which has not stepped": (
+        GAN.replace("-verdict.mean()", "-verdict.mean() + painter(forged[:, :2]).square().mean()"),
         NEW_VERDICT,
     ),
     "a restless judge": (GAN.replace("nn.Linear(3, 5), nn.Tanh()", RESTLESS_JUDGE), NEW_VERDICT),
@@ -411,6 +442,23 @@ def test_a_forward_pass_is_not_repeated_in_a_loop_that_only_uses_it():
     solved = solve(source)
     assert "    guesses = model(inputs)\n    for row in" in source_after(solved.diffs[0]), solved.text
     assert_trains_like(solved.diffs[0], source, ("guesses[row]", "model(inputs)[row]"))
+
+
+@slow
+def test_a_target_from_untrained_networks_is_detached_for_every_loss():
+    solved = solve(SHARED_TARGET)
+    edit = "1 + lagging(rows)", "(1 + lagging(rows)).detach()"
+    assert (solved.names, source_after(solved.diffs[0])) == (["fix.diff"], SHARED_TARGET.replace(*edit)), solved.text
+
+
+@slow
+@needs_indexing
+def test_a_table_that_is_updated_after_its_use_keeps_no_graph():
+    source = MODEL + CENTRES + UPDATE
+    solved = solve(source)
+    assert_trains_like(solved.diffs[0], source, ("codes.mean(0)", "codes.mean(0).detach()"))
+    variables = runpy.run_path(str(written(source_after(solved.diffs[0]))))
+    assert variables["centres"].grad_fn is None
 
 
 @slow
