@@ -209,6 +209,9 @@ class StalePath:
         """If a framework calls backward, the outermost statement of the step that it has called."""
         places = self.graph.places_of(user for user, _ in self.cut.edges)
         using = self.statements.of(places[0]) if places else []
+        calls = (each.around[0] for each in self.failed)
+        if any(isinstance(each, ast.Call) and key_of(each.func) == ".backward" for each in calls):
+            return None  # as in `model(x).sum().backward()`, where one statement of the user's runs both passes
         return using[len(self.failed)] if using[: len(self.failed)] == self.failed != using else None
 
     def why_old_may_be_meant(self) -> str:

@@ -30,7 +30,7 @@ def carried_candidates(path: StalePath) -> Iterator[Candidate]:
             break  # it is the same object, by a longer way
         names = ", ".join(f"`{holder.spelling}`" for holder in holders[:3])
         is_driven = statement == path.driven_statement()
-        when = _when(is_driven)
+        when = "at the start of each step" if is_driven else "after each step"
         keeps = "Their values go on" if len(holders) > 1 else "Its values go on"
         cut = f"{keeps} into the next batch as constants, and no gradient flows back into earlier batches."
         detaching = [
@@ -40,8 +40,9 @@ def carried_candidates(path: StalePath) -> Iterator[Candidate]:
             ),
         ]
         is_list = isinstance(holders[0].value, (list, deque)) and holders[0].key in _grown_keys(path)
-        summary = f"empty {names} {when}" if is_list else f"reset {names} {when}"
-        texts = _emptying(path, holders) if is_list else _resetting(holders)
+        lists = _lists_in_step(path, holders) if is_list else []
+        summary = f"empty {', '.join(f'`{each}`' for each in lists)} {when}" if is_list else f"reset {names} {when}"
+        texts = [f"{each}.clear()" for each in lists] if is_list else _resetting(holders)
         meaning = f"Each update starts anew, and {_FORGETS}."
         reset = Candidate(summary, _added(statement, holders, is_driven, texts), meaning=meaning, doubt=_FORGETS)
         if getattr(holders[0].value, "maxlen", None):  # a bounded buffer is meant to last
@@ -53,20 +54,26 @@ def carried_candidates(path: StalePath) -> Iterator[Candidate]:
         yield Candidate(f"detach each new value of {names}", tuple(_detached_average(path, holders)), meaning=constant)
 
 
-def cache_reset(path: StalePath) -> tuple[str, list[Edit]]:
-    """The summary and the edits that set an attribute back to `None` or to an empty container after each step."""
+def cache_reset(path: StalePath) -> Iterator[tuple[str, list[Edit]]]:
+    """The summary and the edits that empty an attribute which is computed only when it is missing.
+
+    That is needed before each step, since validation may leave a value with no graph. It is needed after each as well,
+    or validation would read a value from the old weights.
+    """
     for holder in (each for each in path.holders[:1] if each.owner is not None):
-        text = _first_assignment(holder)
-        if text.endswith(("= None", "= {}", "= []")):
-            is_driven = holder.statement == path.driven_statement()
-            return f"reset `{holder.spelling}` {_when(is_driven)}", [
-                *_added(holder.statement, [holder], is_driven, [text])
-            ]
-    return "", []
+        statement = holder.statement
+        empty = next((ast.unparse(value) for _, value in _assignments_of(holder)), "")
+        texts = [f"{holder.spelling} = {empty}"]
+        after = _added(statement, [holder], is_driven=False, texts=texts)
+        if empty in ("None", "{}") and after and statement != path.driven_statement():
+            before = lines.inserted_before(statement.file, _first_of([*statement.loops, statement.body][0]), texts)
+            yield f"reset `{holder.spelling}` before and after each step", [before, *after]
 
 
-def _when(is_driven: bool) -> str:
-    return "at the start of each step" if is_driven else "after each step"
+def _first_of(block: ast.For | ast.While | ast.FunctionDef | ast.Module) -> ast.stmt:
+    """Its first statement, but for a docstring."""
+    has_docstring = isinstance(block, (ast.FunctionDef, ast.Module)) and ast.get_docstring(block) is not None
+    return block.body[has_docstring]
 
 
 def _added(statement: Statement, holders: list[Holder], is_driven: bool, texts: Sequence[str]) -> tuple[Edit, ...]:
@@ -74,8 +81,7 @@ def _added(statement: Statement, holders: list[Holder], is_driven: bool, texts: 
     if not texts or isinstance(statement.node, ast.Return):
         return ()
     if is_driven:
-        body = statement.body
-        return (lines.inserted_before(statement.file, body.body[ast.get_docstring(body) is not None], texts),)
+        return (lines.inserted_before(statement.file, _first_of(statement.body), texts),)
     last = end_of_update(statement, holders[0].key).node
     return (lines.inserted_after(statement.file, last, texts),) if lines.has_own_lines(statement.file, last) else ()
 
@@ -135,7 +141,7 @@ def _grown_keys(path: StalePath) -> set[str]:
     return {key for file in files for key in containers_in(syntax_of(file))}
 
 
-def _emptying(path: StalePath, holders: list[Holder]) -> list[str]:
+def _lists_in_step(path: StalePath, holders: list[Holder]) -> list[str]:
     """Lists that grow in step with it must stay as long as it: rewards beside log-probabilities, or a twin object's."""
     grown = _grown_keys(path)
     emptied: dict[int, str] = {}
@@ -146,7 +152,7 @@ def _emptying(path: StalePath, holders: list[Holder]) -> list[str]:
             is_alike = isinstance(other.value, (list, deque)) and len(other.value) == len(holder.value)
             if is_related and is_alike and other.key in grown:
                 emptied.setdefault(id(other.value), other.spelling)
-    return [f"{spelling}.clear()" for spelling in emptied.values()]
+    return list(emptied.values())
 
 
 def _resetting(holders: list[Holder]) -> list[str]:

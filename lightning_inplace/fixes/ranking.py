@@ -75,7 +75,8 @@ def ranked(program: Program, case: Case, sightings: list[Sighting]) -> tuple[Can
         own = proved[0] if is_proved else each
         if other is not None and each is kept and not own.meaning:
             own = replace(own, meaning=f"It keeps the values as written: {other.doubt}.")
-        found.setdefault(frozenset(own.edits), replace(own, summary=f"{own.summary}, for the write at {where}"))
+        data = ", and clone the data before it" if set(own.edits) & set(case.copies or ()) else ""
+        found.setdefault(frozenset(own.edits), replace(own, summary=f"{own.summary}, for the write at {where}{data}"))
     return tuple(found.values())
 
 
@@ -90,18 +91,19 @@ def _redirected_writes(program: Program, case: Case, firsts: list[Write], redire
     options = {key: redirects.of(write, case.hazards)[:_MOST_OF_A_KIND] for key, write in writes.items()}
     alone = _joined_by_rank(options[write.place.key] for write in firsts)
     together = _joined_by_rank(filter(None, options.values()))[:1] if alone and len(writes) > len(firsts) else []
-    if any(_may_be_skipped(program, firsts[0], write) for write in later):
-        return together
+    if branch := _skippable_branch(program, firsts[0], later):
+        return [each for each in alone if all(edit.span[0] <= branch.lineno for edit in each.edits)] or together
     # `w.mul_(2).tanh_()` needs only its first call changed.
     is_one_line = len({write.place.line for write in writes.values()}) == 1
     return [*together, *alone] if is_piece and not is_one_line else [*alone[:1], *together, *alone[1:]]
 
 
-def _may_be_skipped(program: Program, first: Write, later: Write) -> bool:
-    """Whether the later write can run without the first, and so needs an edit of its own."""
+def _skippable_branch(program: Program, first: Write, later: list[Write]) -> ast.If | None:
+    """The outermost branch around the first write that a later one runs without. An edit inside it is not enough."""
     node = program.node_of(first.place)
-    branches = (each for each in program.ancestors(node) if isinstance(each, ast.If)) if node else ()
-    return any(not program.happens_within(later.place, branch) for branch in branches)
+    branches = [each for each in program.ancestors(node) if isinstance(each, ast.If)] if node else []
+    skippable = (each for each in branches[::-1] if not all(program.happens_within(one.place, each) for one in later))
+    return next(skippable, None)
 
 
 def _value_keeping_edits(

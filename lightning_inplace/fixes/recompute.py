@@ -93,6 +93,10 @@ def edits_for(path: StalePath, forward: Forward, changes: Sequence[Edit] = (), m
     first = forward.statements[0]
     anchor = forward.anchor
     units = _with_their_inputs(_units_of(path, forward), forward)
+    branches = _branches_that_change(units, forward)
+    if not all(targets_of(each) or isinstance(each, ast.If) for each in _statements_in(branches)):
+        return []
+    units = sorted([*units, *branches], key=_line_of)
     is_at_home = first.body is anchor.body
     changes = [*changes, *([] if is_at_home else _self_renamed(units, forward))]
     fits = all(lines.has_own_lines(first.file, unit) and not isinstance(unit, ast.Return) for unit in units)
@@ -152,6 +156,25 @@ def _with_their_inputs(units: list[ast.stmt], forward: Forward) -> list[ast.stmt
         if _written(statement) & lacking and is_local and not _is_in(statement, units):
             units.append(statement)  # type: ignore[arg-type]
     return sorted(units, key=_line_of)
+
+
+def _branches_that_change(units: list[ast.stmt], forward: Forward) -> list[ast.stmt]:
+    """Those that may go on to change a result, as `if args.scaled: score = score / 2` does. They must run too."""
+    body = forward.statements[0].body
+    anchor = forward.anchor
+    found: list[ast.stmt] = []
+    for unit in units:
+        block = lines.block_of(unit, body)
+        for later in block[block.index(unit) + 1 :]:
+            if body is anchor.body and (later.lineno > anchor.span[0] or lines.encloses(later, anchor.node)):
+                break
+            if isinstance(later, ast.If) and _written(later) & _written(unit) and not _is_in(later, [*units, *found]):
+                found.append(later)
+    return [each for each in found if not any(lines.encloses(each, unit) for unit in units)]
+
+
+def _statements_in(trees: list[ast.stmt]) -> Iterator[ast.stmt]:
+    return (each for tree in trees for each in ast.walk(tree) if isinstance(each, ast.stmt))
 
 
 def _needless(units: list[ast.stmt], forward: Forward) -> list[ast.stmt]:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from lightning_inplace.fixes import spelling
 from lightning_inplace.fixes.edits import Candidate, Edit
-from lightning_inplace.fixes.item_loops import as_comprehension
+from lightning_inplace.fixes.item_loops import stored_in_container
 from lightning_inplace.fixes.overwrites import OUT_OF_PLACE, SET_FLAG, TO_A_COPY, Hazard
 from lightning_inplace.fixes.refusals import MAY_LAST
 from lightning_inplace.fixes.switches import inplace_argument, likely_flags
@@ -78,7 +78,7 @@ class Redirects:
                 if not (is_lost or (saves_too and form.summary == TO_A_COPY)):
                     found.append(self._judged(form, write, sightings))
                 elif form.summary == OUT_OF_PLACE:
-                    found += self._for_whole_container(node, form, write, sightings)
+                    found += self._into_container(node, form, write, sightings)
         return found
 
     def of_flags(self, summary: str, edits: list[Edit], modules: set[str], write: Write) -> Candidate:
@@ -116,49 +116,47 @@ class Redirects:
             edits = spelling.insert_before(program, start, f"{name} = {name}.clone()")
             yield _Form(TO_A_COPY, edits, holder, _MAY_BE_NO_TENSOR if object in other_types(holder, program) else "")
 
-    def _for_whole_container(
-        self, node: Node, form: _Form, write: Write, sightings: list[Sighting]
-    ) -> Iterator[Candidate]:
-        """The result is lost if it goes to a loop's variable, so the list behind that is made anew."""
+    def _into_container(self, node: Node, form: _Form, write: Write, sightings: list[Sighting]) -> Iterator[Candidate]:
+        """The result is lost if it goes to a loop's variable, so it goes into the list or dict behind that."""
         # A leaf that gets no graph from the write is being stepped by hand, and must stay the same leaf.
         is_step = write.to_leaf and not all(each.takes_gradient for each in sightings)
         if is_step or not (write.is_under_grad and isinstance(form.rebound, ast.Name)):
             return
-        if rebuilt := as_comprehension(self._program, self._program.statement_of(node), form.rebound, form.edits):
-            new = {(form.rebound.id,), (rebuilt.container.id, "[]")}
-            left = [
-                replace(each, aliases=[one for one in each.aliases if one.frame != 0 or one.path not in new])
-                for each in sightings
-            ]
-            yield self._judged(_Form(OUT_OF_PLACE, rebuilt.edits), write, left)
+        if stored := stored_in_container(self._program, self._program.statement_of(node), form.rebound, form.edits):
+            item = (*path_of(stored.container), "[]")
+            slots = {alias.slot for each in sightings for alias in each.aliases if alias.is_spelt(item, 0)}
+            left = [replace(each, aliases=[one for one in each.aliases if one.slot not in slots]) for each in sightings]
+            if slots:  # otherwise the loop runs over the rows of a tensor
+                yield self._judged(_Form(OUT_OF_PLACE, [*self._copies, *stored.edits]), write, left)
 
     def _start_of_block(self, statement: ast.stmt, name: str, hazards: list[Hazard]) -> ast.stmt:
-        """Where the clone goes. One under no_grad would have no graph.
-
-        One before a loop is enough, unless each round saves anew. One in a branch would not serve a write after it.
-        """
-        program = self._program
-        while isinstance(block := program.parents[statement], (ast.With, ast.For, ast.If)):
-            stores = (each for each in ast.walk(block) if isinstance(getattr(each, "ctx", None), ast.Store))
-            saves_anew = any(program.happens_within(each.place, block) for each in hazards)
-            is_passed = isinstance(block, ast.For) or (
-                isinstance(block, ast.If) and self._is_written_after(block, name, hazards)
-            )
-            is_needless_inside = is_passed and not saves_anew
-            if not (is_needless_inside or _is_no_grad(block)) or any(
-                f"{name}[".startswith(f"{ast.unparse(each)}[") for each in stores
-            ):
-                break
+        """The statement before which the clone goes."""
+        while self._is_better_outside(block := self._program.parents[statement], name, hazards):
+            assert isinstance(block, ast.stmt)
             statement = block
         return statement
 
-    def _is_written_after(self, branch: ast.If, name: str, hazards: list[Hazard]) -> bool:
-        """Whether a later write goes by this name and is in no branch of its own, so that the name holds a tensor."""
+    def _is_better_outside(self, block: ast.AST, name: str, hazards: list[Hazard]) -> bool:
+        stores = (each for each in ast.walk(block) if isinstance(getattr(each, "ctx", None), ast.Store))
+        if not isinstance(block, (ast.With, ast.For, ast.If)) or any(
+            f"{name}[".startswith(f"{ast.unparse(each)}[") for each in stores
+        ):
+            return False
+        if isinstance(block, ast.With):  # a clone under no_grad would have no graph
+            return _is_no_grad(block)
+        if not hazards:  # PyTorch refuses the write, and one clone ends that for every round
+            return isinstance(block, ast.For)
+        # The block may be skipped when the name holds no tensor. Only a write after it shows that it always does.
+        saves_anew = any(self._program.happens_within(each.place, block) for each in hazards)
+        return not saves_anew and self._is_written_after(block, name, hazards)
+
+    def _is_written_after(self, block: ast.stmt, name: str, hazards: list[Hazard]) -> bool:
+        """Whether a later write goes by this name, and is in no branch or loop of its own."""
         program = self._program
         nodes = (program.node_of(write.place) for hazard in hazards for write in hazard.writes)
-        later = (each for each in nodes if each and each.lineno > branch.lineno and mentions(name, each))
-        around = set(program.ancestors(branch))
-        return any(program.parents[program.statement_of(each)] in around - {branch} for each in later)
+        later = (each for each in nodes if each and each.lineno > block.lineno and mentions(name, each))
+        around = set(program.ancestors(block)) - {block}
+        return any(program.parents[program.statement_of(each)] in around for each in later)
 
     def _at_the_users_call(self, write: Write, sightings: list[Sighting]) -> Iterator[Candidate]:
         """For installed code that writes to an argument which the user's line names."""
@@ -257,10 +255,9 @@ class Redirects:
         """Who reads the data that the same line writes to with no fault, as when a helper converts the labels too."""
         if sighting.to_activation or not write.to_activation or self._copies:
             return []
-        in_this_step = readers_of(self._program, sighting, rebound, is_data=True)
-        return [
-            each for each in readers_of(self._program, sighting, rebound, is_data=False) if each not in in_this_step
-        ]
+        ever = readers_of(self._program, sighting, rebound, is_data=False)
+        in_this_step = readers_of(self._program, sighting, rebound, is_data=True)  # data is read for one step only
+        return [each for each in ever if each not in in_this_step]
 
     def _readers(self, sighting: Sighting, rebound: ast.expr | None, write: Write) -> list[Reader]:
         program = self._program

@@ -1,51 +1,58 @@
 """Proposes edits for stale weights and stale graphs. It proposes generously: none is advised until it has been run."""
 
 import ast
-import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_inplace.diagnosis.cuts import Cut, stepped_since, weight_ids
-from lightning_inplace.diagnosis.stale_path import SEVERAL_VALUES, StalePath, common_length
+from lightning_inplace.diagnosis.cuts import weight_ids
+from lightning_inplace.diagnosis.stale_path import StalePath
 from lightning_inplace.fixes import lines
 from lightning_inplace.fixes.carried import cache_reset, carried_candidates
+from lightning_inplace.fixes.detaches import (
+    detach_candidate,
+    detached_at_source,
+    detached_at_use,
+    detached_between_rounds,
+    detached_earlier,
+    names_of,
+    repeats_an_update,
+    without_graph,
+)
 from lightning_inplace.fixes.edits import Candidate, Edit, Problem
-from lightning_inplace.fixes.own_weights import kept_to_their_own, own_weights
-from lightning_inplace.fixes.recompute import Forward, edits_for, end_of_update, forwards_of
+from lightning_inplace.fixes.idle_code import is_set_elsewhere, may_train_later
+from lightning_inplace.fixes.recompute import Forward, edits_for, forwards_of
+from lightning_inplace.fixes.reorder import step_moved, write_moved
+from lightning_inplace.fixes.separate_losses import kept_to_their_own
 from lightning_inplace.gaps import Gaps
 from lightning_inplace.report import Cure
-from lightning_inplace.source.statements import Statement, holders_of, is_attribute, key_of, uses_of
-from lightning_inplace.source.syntax import syntax_of
-from lightning_inplace.text import location
-from lightning_inplace.tracking.positions import span_of
+from lightning_inplace.source.statements import Statement, key_of
 
 _MOST_OF_A_KIND = 3
 _TWO_PASSES = "two backward passes go through one graph, with no step between them"
 _KEPT_ACROSS_A_STEP = "a graph that is kept lets the earlier loss reach weights that it may not be meant to train"
 _IDLE_TERM = "one term of this loss trains nothing as it is written, which is seldom meant"
 _TRAINED_LATER = "a line that has not run yet gives an optimizer the weights that would be cut off"
-_PARTS_OF_AN_UPDATE = ("backward", "zero_grad", "clip_grad", "step", "unscale_")
+_PRESET = "another line gives that attribute a value, which the edit would overwrite"
 
 Family = Callable[[StalePath], Iterable[Candidate]]
 
 
 def stale_problem(path: StalePath, leaked_into: list[Tensor], building: set[tuple[str, int]], gaps: Gaps) -> Problem:
     """`leaked_into` hold gradient from before another optimizer's step. `building` are the lines that have made one."""
-    may_train_later = _may_train_later(path, building)
+    is_trained_later = may_train_later(path, building)
+    may_be_preset = is_set_elsewhere(path)
     candidates: dict[tuple[Edit, ...], Candidate] = {}
     for family in _families(path):
         with gaps.guarding("propose an edit"):
             found = {candidate.edits: candidate for candidate in family(path) if candidate.edits}
             for candidate in list(found.values())[:_MOST_OF_A_KIND]:
                 doubt = _IDLE_TERM if path.has_idle_term else candidate.doubt
-                doubt = doubt or (_TRAINED_LATER if may_train_later and family in _CUTTING else "")
+                doubt = doubt or (_TRAINED_LATER if is_trained_later and family in _CUTTING else "")
+                doubt = doubt or (_PRESET if may_be_preset and candidate.recomputes else "")
                 candidates.setdefault(candidate.edits, replace(candidate, doubt=doubt))
     failing = frozenset((statement.file, statement.span[0]) for statement in path.failed)
     return Problem(failing, tuple(candidates.values()), len(path.stale), _clearing(path, leaked_into))
@@ -59,166 +66,40 @@ def _families(path: StalePath) -> list[Family]:
     if any(key_of(call.func).lstrip(".") == "grad" for _, call in _freeing_calls(path)) and not path.has_stepped:
         return [_for_grad]
     if path.has_idle_term:
-        return [_reattached, _recomputed, _detached_at_use]
+        return [_reattached, _recomputed, detached_at_use]
     if path.is_state and path.holders:
         learners = set(map(id, path.cut.learners))
         is_data = learners and learners.isdisjoint(map(id, path.cut.losers))  # as an actor's moves are to its critic
         is_data = is_data or not path.graph.children.keys() >= set(path.holders[0].nodes())  # a sample of a memory
-        return [_without_graph, carried_candidates] if is_data else [carried_candidates, _without_graph]
+        return [without_graph, carried_candidates] if is_data else [carried_candidates, without_graph]
     if path.is_carried_on:
-        return [carried_candidates, _without_graph, _recomputed, _detached_at_use]
-    detaching: list[Family] = [_without_graph, _detached_at_use]
-    needs_gradient = path.cut.cure is Cure.RECOMPUTE and path.cut.edges and not _repeats_an_update(path)
+        return [carried_candidates, without_graph, _recomputed, detached_at_use]
+    detaching: list[Family] = [without_graph, detached_at_use]
+    renewing: list[Family] = [_second_verdict, write_moved, _recomputed, _cache_cleared, step_moved, _retained]
+    needs_gradient = path.cut.cure is Cure.RECOMPUTE and path.cut.edges and not repeats_an_update(path)
     if needs_gradient and not path.why_old_may_be_meant():
-        return [
-            _unused_result,
-            _detached_earlier,
-            kept_to_their_own,
-            _write_moved,
-            _recomputed,
-            _cache_cleared,
-            _step_moved,
-            _retained,
-            *detaching,
-        ]
+        return [_unused_result, detached_earlier, kept_to_their_own, *renewing, *detaching]
     first: list[Family] = [_unused_result, *detaching]
     first.insert(1 if path.is_shared_with_another_loss() else len(first), _second_forward)
-    first.insert(1 if path.cut.was_passed_over else len(first), _detached_earlier)
-    return [
-        _detached_at_source,
-        *first,
-        kept_to_their_own,
-        _write_moved,
-        _recomputed,
-        _cache_cleared,
-        _step_moved,
-        _retained,
-    ]
+    first.insert(1 if path.cut.was_passed_over else len(first), detached_earlier)
+    return [detached_at_source, detached_between_rounds, *first, kept_to_their_own, *renewing]
 
 
-def _may_train_later(path: StalePath, building: set[tuple[str, int]]) -> bool:
-    """Whether the stale part's weights have no optimizer yet, and a line that has not run would give them one."""
-    idle = [each for each in path.stale_weights if id(each) not in path.cut.trained]
-    names = set(re.findall(r"[^\W\d]\w*", path.live.networks_of(idle))) - {"self", "weight", "bias"} if idle else set()
-    for file in {statement.file for statement in (*path.failed, *path.computing)}:
-        for call in (each for each in ast.walk(syntax_of(file)) if isinstance(each, ast.Call)):
-            name = key_of(call.func).lstrip(".")
-            is_building = name == "add_param_group" or (name[:1].isupper() and hasattr(torch.optim, name))
-            has_run = any((file, line) in building for line in range(call.lineno, span_of(call)[1] + 1))
-            if is_building and not has_run and names & set(re.findall(r"\w+", ast.unparse(call))):
-                return True
-    return False
-
-
-def _repeats_an_update(path: StalePath) -> bool:
-    """True where one line trains a network again on the same input, whose maker has not stepped, as with a critic."""
-    return path.staleness.is_freed and path.cut.was_passed_over and path.failed in path.spoiling
-
-
-def _detached_at_use(path: StalePath) -> Iterator[Candidate]:
-    """At the cut that the graph suggests, and then where the old values meet the first new operation."""
-    boundary = Cut(None, path.graph.edges_into(path.tainted & path.old))
-    boundary.is_from_earlier_batch = path.cut.is_from_earlier_batch
-    stepped = weight_ids(stepped_since(path.graph, path.stale, path.ledger))
-    waiting = set(map(id, path.graph.weights.values())) & path.cut.trained - stepped
-    for each in (path, StalePath(path.staleness, path.graph, boundary, path.live, path.ledger)):
-        graph = each.graph
-        edges = each.cut.edges
-        learners = set(map(id, graph.weights_in(graph.below(graph.roots, without=edges))))
-        if not learners or (waiting and waiting.isdisjoint(learners) and not _repeats_an_update(path)):
-            continue  # the loss would be left with nothing to train
-        used = [(use.statement, expression) for use in each.uses for expression in use.expressions]
-        used = [pair for pair in used if isinstance(getattr(pair[1], "ctx", ast.Load()), ast.Load)]
-        losers = path.live.networks_of(graph.weights_in(graph.below(made for _, made in edges)))
-        yield _detaching(path, used, f"It is a constant in this loss, which no longer trains {losers} through it.")
-
-
-def _detached_at_source(path: StalePath) -> Iterator[Candidate]:
-    """No loss needs the graph of a value from networks that no optimizer trains, such as an agent's target."""
-    is_untrained = path.cut.trained and path.cut.trained.isdisjoint(map(id, path.cut.losers))
-    if not (is_untrained and path.cut.losers) or path.cut.is_from_earlier_batch:
-        return
-    edits = []
-    sources = list(dict.fromkeys(use.source for use in path.uses))
-    for source in sources:
-        match source and source.node:
-            case ast.Assign([target], value) if source and isinstance(path.live.value_in(target, source), Tensor):
-                edits += lines.detached(source.file, value)
-            case _:
-                return
-    names = ", ".join(_names_of(source) for source in sources if source)
-    yield Candidate(f"detach {names} where it is computed", tuple(edits))
-
-
-def _detaching(path: StalePath, used: list[tuple[Statement, ast.expr]], meaning: str) -> Candidate:
-    edits = []
-    for statement, expression in used:
-        value = [] if isinstance(expression, SEVERAL_VALUES) else path.live.value_in(expression, statement)
-        edits += lines.detached(statement.file, expression, value)
-    names = ", ".join(list(dict.fromkeys(f"`{ast.unparse(expression)}`" for _, expression in used))[:3])
-    where = location(used[0][0].frame()) if used else ""
-    return Candidate(f"detach {names} at {where}", tuple(edits), meaning=meaning)
-
-
-def _detached_earlier(path: StalePath) -> Iterator[Candidate]:
-    """In the statements that read the value before its graph was freed, and that are no part of this loss."""
-    graph = path.graph
-    made = graph.places_of(path.tainted & path.old)
-    if not (path.staleness.is_freed and made) or path.cut.is_from_earlier_batch:
-        return
-    own = {each for place in graph.places_of(graph.children) for each in path.statements.of(place)}
-    computing = path.lines_of(made)
-    others = (each for each in path.run_between(made[0].serial, path.spoiled_at) if each not in own)
-    keys = holders_of(computing)
-    used = []
-    for statement in others:  # another method reaches the value only through an attribute
-        is_at_home = any(statement.body is line.body for line in computing)
-        in_reach = {key for key in keys if is_at_home or is_attribute(key)}
-        used += [(statement, expression) for expression in uses_of(in_reach, statement.node)]
-    yield _detaching(path, used, f"The earlier loss no longer trains {path.stale_networks}, and only this one does.")
-    # A discriminator's one verdict serves both losses: the first gets a detached input, and the second a new verdict.
-    for forward in forwards_of(path, path.outdated) if path.outdated else ():
+def _second_verdict(path: StalePath) -> Iterator[Candidate]:
+    """A discriminator's verdict serves two losses. The first gets a detached input, and the second a new verdict."""
+    is_freed_in_this_batch = path.staleness.is_freed and not path.cut.is_from_earlier_batch
+    for forward in forwards_of(path, path.outdated) if is_freed_in_this_batch and path.outdated else ():
         inputs = _inputs_of(path, forward, path.old - path.outdated)
         if inputs and (again := edits_for(path, forward, may_move=False)):
-            first = _detaching(path, inputs, "")
+            first = detach_candidate(path, inputs, "")
             yield _recomputing(path, f"{first.summary}, and compute {_names(forward)} again", [*first.edits, *again])
-
-
-def _without_graph(path: StalePath) -> Iterator[Candidate]:
-    """For a value that is made once or stored, and that no loss of its own batch needs a graph for."""
-    graph = path.graph
-    computing = path.lines_of(graph.places_of(made for _, made in path.cut.edges))
-    running = {
-        each for place in graph.places_of(graph.children.keys() - path.old) for each in path.statements.of(place)
-    }
-    is_stored = any(isinstance(holder.value, (list, deque)) for holder in path.holders)
-    if not path.cut.is_from_earlier_batch or not (is_stored or running.isdisjoint(computing)):
-        return
-    users = graph.places_of(user for user, _ in path.cut.edges)
-    if any(each in computing for place in users for each in path.statements.of(place)):
-        return
-    edits = []
-    for line in computing:
-        if not lines.has_own_lines(line.file, line.node) or "torch" not in path.live.variables_at(line):
-            return
-        value = getattr(line.node, "value", None)
-        is_one_tensor = len(line.targets()) == 1 and isinstance(path.live.value_in(line.targets()[0], line), Tensor)
-        if len(computing) > 1 and is_one_tensor and isinstance(line.node, ast.Assign) and value is not None:
-            edits += lines.detached(line.file, value)  # several such blocks would be clumsy
-            continue
-        block = lines.under(line.file, "with torch.no_grad():", [lines.text_of(line.file, line.node)])
-        edits += [lines.inserted_before(line.file, line.node, [block]), lines.deleted(line.file, line.node)]
-    losers = path.live.networks_of(path.cut.losers)
-    meaning = f"It is a constant, and no loss trains {losers} through it."
-    names = ", ".join(_names_of(line) for line in computing[:3])
-    yield Candidate(f"compute {names} with no graph", tuple(edits), meaning=meaning)
 
 
 def _second_forward(path: StalePath) -> Iterator[Candidate]:
     """An earlier loss needs the graph behind the cut, so this loss gets a forward pass of its own from there."""
     shared = path.graph.above(user for user, _ in path.cut.edges) & path.old
     for forward in forwards_of(path, shared) if shared and not path.cut.is_from_earlier_batch else ():
-        first = _detaching(path, _inputs_of(path, forward, {made for _, made in path.cut.edges}), "")
+        first = detach_candidate(path, _inputs_of(path, forward, {made for _, made in path.cut.edges}), "")
         if first.edits and (edits := edits_for(path, forward, first.edits, may_move=False)):
             summary = f"compute {_names(forward)} again {forward.where}, from a detached input"
             yield Candidate(summary, tuple(edits), recomputes=True)
@@ -256,8 +137,7 @@ def _recomputed(path: StalePath) -> Iterator[Candidate]:
 
 def _cache_cleared(path: StalePath) -> Iterator[Candidate]:
     """A value that is computed only when it is missing, as after `if self.cache is None`, goes missing again."""
-    summary, edits = cache_reset(path)
-    yield _recomputing(path, summary, edits)
+    return (_recomputing(path, summary, edits) for summary, edits in cache_reset(path))
 
 
 def _reattached(path: StalePath) -> Iterator[Candidate]:
@@ -292,81 +172,7 @@ def _recomputing(path: StalePath, summary: str, edits: list[Edit]) -> Candidate:
 
 
 def _names(forward: Forward) -> str:
-    return _names_of(forward.statements[-1])
-
-
-def _names_of(last: Statement) -> str:
-    return ", ".join(f"`{ast.unparse(each)}`" for each in last.targets()[:3]) or f"`{ast.unparse(last.node)}`"
-
-
-def _write_moved(path: StalePath) -> Iterator[Candidate]:
-    return _spoilers_moved(path) if not all(place.in_optimizer for place in path.staleness.spoilers) else iter(())
-
-
-def _step_moved(path: StalePath) -> Iterator[Candidate]:
-    return _spoilers_moved(path) if all(place.in_optimizer for place in path.staleness.spoilers) else iter(())
-
-
-def _spoilers_moved(path: StalePath) -> Iterator[Candidate]:
-    """The lines that change the weights go after the backward pass, alone or with the rest of their update."""
-    stacks = path.spoiling
-    depth = min((common_length(stack, path.failed) for stack in stacks), default=0)
-    if path.staleness.is_freed or not stacks or any(len(stack) <= depth for stack in (*stacks, path.failed)):
-        return
-    failed = path.failed[depth]
-    spoilers = [stack[depth] for stack in stacks]
-    if any(each.body is not failed.body or each.span > failed.span for each in spoilers):
-        return
-    units = sorted({_beside(each, failed) for each in spoilers}, key=lambda unit: unit.lineno)
-    block = lines.block_of(units[0], failed.body)
-    start = block.index(units[0])
-    while (
-        start
-        and isinstance(block[start - 1], ast.Expr)
-        and any(word in ast.unparse(block[start - 1]) for word in _PARTS_OF_AN_UPDATE)
-    ):
-        start -= 1
-    backward = failed.beside(_beside(failed, spoilers[0]))
-    only_the_step = f"move `{ast.unparse(spoilers[0].node)}` to after the backward pass"
-    moves: list[tuple[list[ast.stmt], Statement, list[Edit], str]] = [
-        (units, backward, [], only_the_step),
-        (
-            [*block[start : block.index(units[0])], *units],
-            end_of_update(backward),
-            [],
-            f"move the update of `{ast.unparse(spoilers[0].node)}` to after this one",
-        ),
-    ]
-    if restriction := _restricted_to_its_own(path, backward):
-        moves.insert(1, (units, backward, restriction, f"{only_the_step}, and pass `inputs` to that"))
-    for moved, anchor, other_edits, summary in moves:
-        if all(lines.has_own_lines(failed.file, each) for each in (*moved, anchor.node)):
-            insertion = lines.inserted_after(
-                failed.file, anchor.node, [lines.text_of(failed.file, each) for each in moved]
-            )
-            yield Candidate(summary, (*(lines.deleted(failed.file, each) for each in moved), insertion, *other_edits))
-
-
-def _restricted_to_its_own(path: StalePath, backward: Statement) -> list[Edit]:
-    """Keeps the failing loss from the other networks, by naming those that the next step is for."""
-    match backward.node, end_of_update(backward).node:
-        case ast.Expr(ast.Call(ast.Attribute(_, "backward")) as call), ast.Expr(ast.Call(ast.Attribute(_, "step"))):
-            left = own_weights(path, backward)
-        case _:
-            return []
-    parts = []
-    for holder in (each for each in path.live.reachable_from(backward) if isinstance(each.value, Module)):
-        weights = list(holder.value.parameters())
-        if weights and all(each.requires_grad and id(each) in left for each in weights):
-            parts.append(f"{holder.spelling}.parameters()")
-            left -= set(map(id, weights))
-    inputs = f"list({parts[0]})" if len(parts) == 1 else f"[{', '.join(f'*{part}' for part in parts)}]"
-    return [lines.with_keyword(backward.file, call, "inputs", inputs)] if parts and not left else []
-
-
-def _beside(statement: Statement, other: Statement) -> ast.stmt:
-    """The largest statement around the one that leaves the other out."""
-    return [each for each in statement.around if isinstance(each, ast.stmt) and each not in other.around][-1]
+    return names_of(forward.statements[-1])
 
 
 def _freeing_calls(path: StalePath) -> list[tuple[str, ast.Call]]:
@@ -437,10 +243,12 @@ def _clearing(path: StalePath, leaked_into: list[Tensor]) -> Candidate | None:
 
 
 _CUTTING = (
-    _detached_at_source,
-    _detached_at_use,
-    _detached_earlier,
-    _without_graph,
+    detached_at_source,
+    detached_between_rounds,
+    detached_at_use,
+    _second_verdict,
+    detached_earlier,
+    without_graph,
     _second_forward,
     kept_to_their_own,
     carried_candidates,

@@ -67,7 +67,7 @@ class Sighting:
     maker: Place | None
     is_expanded: bool
     takes_gradient: bool  # an operand has been computed from weights
-    to_activation: bool
+    to_activation: bool  # so has the tensor that is written to
 
     @property
     def is_optimized(self) -> bool:

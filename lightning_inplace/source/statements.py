@@ -40,7 +40,7 @@ class Statement:
         return self.scope if isinstance(self.scope, ast.FunctionDef) else syntax_of(self.file)
 
     @property
-    def loops(self) -> list[ast.stmt]:
+    def loops(self) -> list[ast.For | ast.While]:
         """Innermost first."""
         return [each for each in self.around if isinstance(each, (ast.For, ast.While)) and each is not self.node]
 

@@ -215,20 +215,20 @@ IN_A_DICT = {"named": "fast", "matrix": "fast['weight']", "values": "list(fast.v
 
 
 @pytest.mark.parametrize(
-    ("weights", "parts", "loop", "comprehension", "names"),
+    ("weights", "parts", "loop", "storing", "names"),
     [
         (
             "[each.clone() for each in self.first.parameters()]",
             IN_A_LIST,
             "for w, g in zip(fast, grads):\n    w -= 0.1 * g",
-            "fast = [w - 0.1 * g for w, g in zip(fast, grads)]",
+            "for i, (w, g) in enumerate(zip(fast, grads)):\n    fast[i] = w - 0.1 * g",
             ["fix.diff"],
         ),
         pytest.param(
             "{name: each.clone() for name, each in self.first.named_parameters()}",
             IN_A_DICT,
             "for i, (name, w) in enumerate(fast.items()):\n    w.sub_(grads[i], alpha=0.1)",
-            "fast = {name: w.sub(grads[i], alpha=0.1) for i, (name, w) in enumerate(fast.items())}",
+            "for i, (name, w) in enumerate(fast.items()):\n    fast[name] = w.sub(grads[i], alpha=0.1)",
             ["fix.diff"],
             marks=slow,
         ),
@@ -236,30 +236,30 @@ IN_A_DICT = {"named": "fast", "matrix": "fast['weight']", "values": "list(fast.v
             "list(self.first.parameters())",
             IN_A_LIST,
             "for w, g in zip(fast, grads):\n    w -= 0.1 * g",
-            "fast = [w - 0.1 * g for w, g in zip(fast, grads)]",
+            "for i, (w, g) in enumerate(zip(fast, grads)):\n    fast[i] = w - 0.1 * g",
             ["choice_1.diff"],
             marks=slow,
         ),
     ],
     ids=["a list of copies", "a dict of copies", "the weights themselves"],
 )
-def test_a_loop_that_updates_each_item_becomes_a_comprehension(weights, parts, loop, comprehension, names):
-    source, right = (program(ADAPTING.format(weights=weights, update=each, **parts)) for each in (loop, comprehension))
+def test_a_loop_that_updates_each_item_stores_the_results(weights, parts, loop, storing, names):
+    source, right = (program(ADAPTING.format(weights=weights, update=each, **parts)) for each in (loop, storing))
     solved = solve(source)
     assert solved.names == names, solved.text
     assert source_after(solved.diffs[0]) == right
     assert_trains_like(solved.diffs[0], source, (source, right))
 
 
-def test_a_list_that_the_caller_reads_is_not_rebuilt_unasked():
+def test_a_caller_that_reads_the_list_still_sees_the_writes():
     source = program(
         "levels = [squash(self.first(x * i)) for i in (1, 2)]\nreturn self.last(doubled(levels) + levels[0])",
         top=f"{SQUASH}\ndef doubled(levels):\n    for level in levels:\n        level *= 2\n    return sum(levels)",
     )
     solved = solve(source)
-    assert (solved.status, solved.names) == (1, ["choice_1.diff", "choice_2.diff"]), solved.text
-    assert "reads `levels`" in solved.text
-    assert_trains_like(solved.diffs[1], source, ("x.tanh()", "x.tanh() * 1"))
+    assert (solved.status, solved.names) == (0, ["fix.diff"]), solved.text
+    assert "levels[i] = level * 2" in source_after(solved.diffs[0])
+    assert_trains_like(solved.diffs[0], source, ("x.tanh()", "x.tanh() * 1"))
 
 
 def test_a_write_that_the_caller_reads_is_offered_in_both_readings():
@@ -307,6 +307,17 @@ def test_a_write_after_a_branch_is_mended_for_the_batches_that_skip_the_branch()
     assert "h = h.clone()\n        for row" in mended
     right = corrected(source, ("x.tanh()", "x.tanh() * 1"), ("limit = -9", "limit = 9"))
     torch.testing.assert_close(outcome(corrected(mended, ("limit = -9", "limit = 9")))["seen"], outcome(right)["seen"])
+
+
+@slow
+@needs_indexing
+def test_a_clone_stays_in_a_loop_that_may_run_no_round():
+    forward = "gate = squash(self.first(x)) if columns else None\nfor column in columns:\n    gate[:, column] = 0\n"
+    source = program(f"{forward}return self.last(x if gate is None else gate)", set_up="columns = [1, 2]")
+    solved = solve(source)
+    assert (solved.status, solved.names) == (0, ["fix.diff"]), solved.text
+    mended, right = (corrected(each, ("[1, 2]", "[]")) for each in (source_after(solved.diffs[0]), source))
+    torch.testing.assert_close(outcome(mended)["seen"], outcome(right)["seen"])
 
 
 @needs_indexing

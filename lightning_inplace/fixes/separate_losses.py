@@ -19,9 +19,9 @@ def own_weights(path: StalePath, backward: Statement) -> set[int]:
     """The ids of the weights of the optimizer that steps next after this backward pass, in the same block."""
     block = lines.block_of(backward.node, backward.body)
     later = (node for each in block[block.index(backward.node) :] for node in ast.walk(each))
-    receiver = next((node.value for node in later if isinstance(node, ast.Attribute) and node.attr == "step"), None)
-    optimizer = None if receiver is None else path.live.value_in(receiver, backward)
-    return weight_ids([optimizer]) if isinstance(optimizer, Optimizer) else set()
+    receivers = (node.value for node in later if isinstance(node, ast.Attribute) and node.attr == "step")
+    values = (path.live.value_in(each, backward) for each in receivers)
+    return weight_ids([each for each in values if isinstance(each, Optimizer)][:1])
 
 
 def kept_to_their_own(path: StalePath) -> Iterator[Candidate]:
@@ -32,8 +32,9 @@ def kept_to_their_own(path: StalePath) -> Iterator[Candidate]:
     is_entangled = _made_from(path, own) & _made_from(path, stepped) & path.stale  # no detach can part the two there
     if is_entangled or not (own and stepped):
         return
-    statements = path.lines_of(graph.places_of(graph.children.keys() - path.old))
-    used = _foreign_uses(path, statements, own)
+    nodes = _made_from(path, own) | (graph.children.keys() - path.old)
+    if not (used := _foreign_uses(path, path.lines_of(graph.places_of(nodes)), own)):
+        return
     if path.staleness.is_freed and path.failed not in path.spoiling:  # the earlier loss has lines of its own
         places = graph.places_of(graph.children)
         ours = {each for place in places for each in path.statements.of(place)}
