@@ -111,9 +111,7 @@ class CpuAllocator(Allocator):
         self._trimmer = Trimmer()
 
     def close(self) -> list[Stretch]:
-        if self._trimmer is not None:
-            self._trimmer.stop()
-            self._trimmer = None
+        self._trimmer = None
         threads = give_way()
         if not threads:
             return []

@@ -5,10 +5,11 @@ just too small for the next one of its size. Backward through `out[t] = h` makes
 leave gigabytes of such holes.
 """
 
+import _thread
 import ctypes
 import mmap
 import sys
-import threading
+import time
 import weakref
 from math import inf
 from pathlib import Path
@@ -20,33 +21,26 @@ _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 class Trimmer:
-    """Hands the pages of the holes back to the system, each time that the process has grown by some amount.
+    """For as long as it lives, hands the holes' pages back to the system whenever the process has grown.
 
-    It needs a thread, since a long backward pass may run no Python at all.
+    It needs a thread, since a long backward pass may run no Python at all. A `threading.Thread` would not do: it has a
+    callback that runs as it is freed, and Ctrl-C is lost if it strikes there.
     """
 
     def __init__(self) -> None:
-        self._is_over = threading.Event()
-        self._thread = threading.Thread(
-            target=_trim_until, args=(self._is_over,), name="lightning-inplace", daemon=True
-        )
-        weakref.finalize(self, self._is_over.set)  # Ctrl-C may come before `stop`
         if hasattr(_LIBC, "malloc_trim"):
-            self._thread.start()
-
-    def stop(self) -> None:
-        self._is_over.set()
-        if self._thread.is_alive():
-            self._thread.join()
+            _thread.start_new_thread(_trim_while_alive, (weakref.ref(self),))
 
 
-def _trim_until(is_over: threading.Event) -> None:
+def _trim_while_alive(trimmer: weakref.ref[Trimmer]) -> None:
     lowest = inf
-    while not is_over.wait(_POLL_SECONDS):
+    time.sleep(_POLL_SECONDS)
+    while trimmer() is not None:
         if _resident_bytes() > lowest + _MOST_GROWTH:
             _LIBC.malloc_trim(0)
             lowest = inf
         lowest = min(lowest, _resident_bytes())
+        time.sleep(_POLL_SECONDS)
 
 
 def _resident_bytes() -> int:

@@ -138,9 +138,8 @@ class Redirects:
 
     def _is_better_outside(self, block: ast.AST, name: str, hazards: list[Hazard]) -> bool:
         stores = (each for each in ast.walk(block) if isinstance(getattr(each, "ctx", None), ast.Store))
-        if not isinstance(block, (ast.With, ast.For, ast.If)) or any(
-            f"{name}[".startswith(f"{ast.unparse(each)}[") for each in stores
-        ):
+        rebindings = (f"{name}[".startswith(f"{ast.unparse(each)}[") for each in stores)
+        if not isinstance(block, (ast.With, ast.For, ast.If)) or any(rebindings):
             return False
         if isinstance(block, ast.With):  # a clone under no_grad would have no graph
             return _is_no_grad(block)

@@ -7,7 +7,7 @@ import processes
 import pytest
 
 LOOP_THAT_FILLS_A_BUFFER = """
-import contextlib, re, sys, threading, torch
+import contextlib, re, sys, time, torch
 from pathlib import Path
 from lightning_inplace import track
 
@@ -24,7 +24,8 @@ with track(layer) if sys.argv[1] == "tracked" else contextlib.nullcontext() as t
         outputs.mean().backward()
         optimizer.step()
 assert tracker is None or tracker.report.memory.peak_bytes > outputs.numel() * 4
-assert not any(each.name == "lightning-inplace" for each in threading.enumerate())
+while any("heap.py" in frame.f_code.co_filename for frame in sys._current_frames().values()):
+    time.sleep(0.01)  # a thread that never ended would make this hang
 print(highest_mib())
 """
 
