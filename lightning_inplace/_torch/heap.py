@@ -36,10 +36,12 @@ def _trim_while_alive(trimmer: weakref.ref[Trimmer]) -> None:
     lowest = inf
     time.sleep(_POLL_SECONDS)
     while trimmer() is not None:
-        if _resident_bytes() > lowest + _MOST_GROWTH:
+        resident = _resident_bytes()
+        if resident > lowest + _MOST_GROWTH:
             _LIBC.malloc_trim(0)
-            lowest = inf
-        lowest = min(lowest, _resident_bytes())
+            lowest = _resident_bytes()
+        else:
+            lowest = min(lowest, resident)
         time.sleep(_POLL_SECONDS)
 
 

@@ -105,9 +105,14 @@ class StalePath:
         return self.live.networks_of(self.stale_weights)
 
     @cached_property
+    def stepped_ids(self) -> set[int]:
+        """The ids of the weights whose optimizers have stepped since the stale nodes were made."""
+        return weight_ids(stepped_since(self.graph, self.stale, self.ledger))
+
+    @cached_property
     def changed_weights(self) -> list[Tensor]:
         """Those behind the old part of the graph that have been stepped or written to since."""
-        stepped = weight_ids(stepped_since(self.graph, self.stale, self.ledger)) | self._written_weights.keys()
+        stepped = self.stepped_ids | self._written_weights.keys()
         return [
             each for each in self.graph.weights_in(self.graph.below(self.tainted & self.old)) if id(each) in stepped
         ]
@@ -327,6 +332,11 @@ class StalePath:
             self._spans[first, last] = list(dict.fromkeys(each for one in places for each in self.statements.of(one)))
         return self._spans[first, last]
 
+    def run_for_other_losses(self, since: Place) -> list[Statement]:
+        """The statements that ran from there until the graph was spoiled, and that have no part in this loss."""
+        own = self.statements.of_all(self.graph.places_of(self.graph.children))
+        return [each for each in self.run_between(since.serial, self.spoiled_at) if each not in own]
+
     def _run_in_batch_before(self, place: Place) -> list[Statement]:
         """The statements that this batch has finished by then."""
         running = self.statements.of(place)
@@ -367,7 +377,7 @@ class StalePath:
     def statements_behind_old_values(self) -> set[Statement]:
         """All that ran, in an earlier batch, to make the stale part of the graph."""
         places = self.graph.places_of(self.tainted & self.old) if self.cut.is_from_earlier_batch else []
-        return {each for place in places for each in self.statements.of(place)}
+        return self.statements.of_all(places)
 
     def lines_of(self, places: list[Place]) -> list[Statement]:
         return list(dict.fromkeys(filter(None, map(self.line_of, places))))
@@ -375,9 +385,7 @@ class StalePath:
     def is_shared_with_another_loss(self) -> bool:
         """Whether another loss is computed from a line that a detach would change, and so would be cut off as well."""
         downstream = self.graph.above(user for user, _ in self.cut.edges)
-        own = {each for place in self.graph.places_of(downstream) for each in self.statements.of(place)} | {
-            *self.failed
-        }
+        own = self.statements.of_all(self.graph.places_of(downstream)) | {*self.failed}
         computing = own - {*self.failed}
         for scope in {statement.scope for statement in computing}:
             holders = holders_of([each for each in computing if each.scope is scope])

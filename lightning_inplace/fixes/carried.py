@@ -137,7 +137,7 @@ def _detached_average(path: StalePath, holders: list[Holder]) -> Iterator[Edit]:
 
 def _grown_keys(path: StalePath) -> set[str]:
     places = {place.key: place for place in path.graph.places_of(path.tainted)}.values()
-    files = {statement.file for place in places for statement in path.statements.of(place)}
+    files = {statement.file for statement in path.statements.of_all(places)}
     return {key for file in files for key in containers_in(syntax_of(file))}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from lightning_inplace.diagnosis.cuts import Cut, stepped_since, weight_ids
+from lightning_inplace.diagnosis.cuts import Cut
 from lightning_inplace.diagnosis.stale_path import SEVERAL_VALUES, StalePath
 from lightning_inplace.fixes import lines
 from lightning_inplace.fixes.edits import Candidate
@@ -24,8 +24,7 @@ def detached_at_use(path: StalePath) -> Iterator[Candidate]:
     """At the cut that the graph suggests, and then where the old values meet the first new operation."""
     boundary = Cut(None, path.graph.edges_into(path.tainted & path.old))
     boundary.is_from_earlier_batch = path.cut.is_from_earlier_batch
-    stepped = weight_ids(stepped_since(path.graph, path.stale, path.ledger))
-    waiting = set(map(id, path.graph.weights.values())) & path.cut.trained - stepped
+    waiting = set(map(id, path.graph.weights.values())) & path.cut.trained - path.stepped_ids
     for each in (path, StalePath(path.staleness, path.graph, boundary, path.live, path.ledger)):
         graph = each.graph
         edges = each.cut.edges
@@ -53,7 +52,8 @@ def detached_at_source(path: StalePath) -> Iterator[Candidate]:
         if not (isinstance(node, ast.Assign) and isinstance(path.live.value_in(node.targets[0], source), Tensor)):
             return
         simple = (each for each in ast.walk(source.body) if isinstance(each, ast.stmt) and not hasattr(each, "body"))
-        if any(uses_of(holders_of([source]), each) for each in simple if each not in has_run):
+        holders = holders_of([source])
+        if any(uses_of(holders, each) for each in simple if each not in has_run):
             return  # that line may need the graph
         edits += lines.detached(source.file, node.value)
     yield Candidate(f"detach {', '.join(map(names_of, sources))} where it is computed", tuple(edits))
@@ -88,9 +88,8 @@ def detached_earlier(path: StalePath) -> Iterator[Candidate]:
     made = graph.places_of(path.tainted & path.old)
     if not (path.staleness.is_freed and made) or path.cut.is_from_earlier_batch:
         return
-    own = {each for place in graph.places_of(graph.children) for each in path.statements.of(place)}
     computing = path.lines_of(made)
-    others = (each for each in path.run_between(made[0].serial, path.spoiled_at) if each not in own)
+    others = path.run_for_other_losses(made[0])
     keys = holders_of(computing)
     used = []
     for statement in others:  # another method reaches the value only through an attribute
@@ -106,14 +105,12 @@ def without_graph(path: StalePath) -> Iterator[Candidate]:
     """For a value that is made once or stored, and that no loss of its own batch needs a graph for."""
     graph = path.graph
     computing = path.lines_of(graph.places_of(made for _, made in path.cut.edges))
-    running = {
-        each for place in graph.places_of(graph.children.keys() - path.old) for each in path.statements.of(place)
-    }
+    running = path.statements.of_all(graph.places_of(graph.children.keys() - path.old))
     is_stored = any(isinstance(holder.value, (list, deque)) for holder in path.holders)
     if not path.cut.is_from_earlier_batch or not (is_stored or running.isdisjoint(computing)):
         return
     users = graph.places_of(user for user, _ in path.cut.edges)
-    if any(each in computing for place in users for each in path.statements.of(place)):
+    if not path.statements.of_all(users).isdisjoint(computing):
         return
     edits = []
     for line in computing:

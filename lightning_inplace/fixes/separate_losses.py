@@ -6,9 +6,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_inplace.diagnosis.cuts import stepped_since, weight_ids
+from lightning_inplace.diagnosis.cuts import weight_ids
 from lightning_inplace.diagnosis.stale_path import StalePath
 from lightning_inplace.fixes import lines
+from lightning_inplace.fixes.detaches import detach_candidate
 from lightning_inplace.fixes.edits import Candidate
 from lightning_inplace.source.statements import Statement, key_of, uses_of
 
@@ -28,26 +29,24 @@ def kept_to_their_own(path: StalePath) -> Iterator[Candidate]:
     """Each loss takes what other optimizers' weights have computed as a constant, as peers do in mutual learning."""
     graph = path.graph
     own = own_weights(path, path.failed[-1]) if path.failed else set()
-    stepped = weight_ids(stepped_since(graph, path.stale, path.ledger))
-    is_entangled = _made_from(path, own) & _made_from(path, stepped) & path.stale  # no detach can part the two there
-    if is_entangled or not (own and stepped):
+    from_own = _made_from(path, own)
+    from_stepped = _made_from(path, path.stepped_ids)
+    is_entangled = from_own & from_stepped & path.stale  # no detach can part the two there
+    if is_entangled or not (own and path.stepped_ids):
         return
-    nodes = _made_from(path, own) | (graph.children.keys() - path.old)
-    if not (used := _foreign_uses(path, path.lines_of(graph.places_of(nodes)), own)):
+    nodes = from_own | (graph.children.keys() - path.old)
+    if not (used := _uses_of_nodes(path, path.lines_of(graph.places_of(nodes)), path.old - from_own)):
         return
     if path.staleness.is_freed and path.failed not in path.spoiling:  # the earlier loss has lines of its own
-        places = graph.places_of(graph.children)
-        ours = {each for place in places for each in path.statements.of(place)}
-        earlier = [each for each in path.run_between(places[0].serial, path.spoiled_at) if each not in ours]
-        used += _foreign_uses(path, earlier, stepped)
+        earlier = path.run_for_other_losses(graph.places_of(graph.children)[0])
+        used += _uses_of_nodes(path, earlier, path.old - from_stepped)
     names = ", ".join(dict.fromkeys(f"`{ast.unparse(expression)}`" for _, expression in used))
-    edits = (edit for each, use in used for edit in lines.detached(each.file, use, path.live.value_in(use, each)))
-    yield Candidate(f"detach {names}, so that each loss reaches only its own weights", tuple(edits))
+    edits = detach_candidate(path, used, "").edits
+    yield Candidate(f"detach {names}, so that each loss reaches only its own weights", edits)
 
 
-def _foreign_uses(path: StalePath, statements: list[Statement], own: set[int]) -> list[tuple[Statement, ast.expr]]:
-    """Where these statements read an old value that none of the `own` weights has a part in."""
-    foreign = path.old - _made_from(path, own)
+def _uses_of_nodes(path: StalePath, statements: list[Statement], foreign: set[Any]) -> list[tuple[Statement, ast.expr]]:
+    """Where these statements read a value that holds only `foreign` nodes."""
     found: list[tuple[Statement, ast.expr]] = []
     for statement in statements:
         mentions = (each for each in ast.walk(statement.node) if isinstance(each, _HOLDERS))

@@ -1,7 +1,7 @@
 """The user's statements behind an operation, and the names through which one statement hands a value to another."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from lightning_inplace.origins import is_users
@@ -71,6 +71,9 @@ class Statements:
                 self._known[id(code), offset] = statement_at((code, offset)) if is_users(code.co_filename) else None
             found.append(self._known[id(code), offset])
         return list(dict.fromkeys(filter(None, found)))
+
+    def of_all(self, places: Iterable[Place]) -> set[Statement]:
+        return {statement for place in places for statement in self.of(place)}
 
 
 def statement_at(instruction: Instruction) -> Statement | None:
